@@ -1,0 +1,111 @@
+"""All that is known about each model family. A new family is one new entry."""
+
+from dataclasses import dataclass, field
+
+from app.core.spec.recipe import Backend
+
+# vLLM loads each group as one layer, so its members need one precision and, in NVFP4, one global scale.
+FUSED_GROUPS: dict[str, tuple[str, ...]] = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+# Tensor parallelism splits the input of these, and the output of every other projection.
+ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "dense", "dense_4h_to_h", "fc2", "output_linear"})
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    """Where a checkpoint keeps a layer's experts as 3-D tensors: [experts, 2 x inner, hidden] and [experts, hidden, inner]."""
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """The composite class around a language model, for `full_wrapper`."""
+
+    model_type: str
+    architecture: str
+    text_only_since_vllm: str  # The first version seen to load the language model without the wrapper.
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_types: tuple[str, ...]
+    text_architecture: str | None = None  # The class of the language model alone.
+    wrapper: Wrapper | None = None
+    fused_experts: FusedExperts = FusedExperts()
+    expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    gptq_backends: tuple[Backend, ...] = ("gptqmodel", "llmcompressor")  # The first is what `auto` picks.
+    min_vllm: str = "0.10"
+    float16_safe: bool = True
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    reasoning_switch: str | None = None  # The `chat_template_kwargs` key that turns thinking on and off.
+    parser_packages: dict[str, str] = field(default_factory=dict)  # What a parser needs beside vLLM.
+
+    @property
+    def known(self) -> bool:
+        return bool(self.model_types)
+
+
+def _qwen3_5(name: str, model_type: str, class_prefix: str) -> Family:
+    return Family(
+        name,
+        (model_type, f"{model_type}_text"),
+        text_architecture=f"{class_prefix}ForCausalLM",
+        wrapper=Wrapper(model_type, f"{class_prefix}ForConditionalGeneration", text_only_since_vllm="0.32"),
+        min_vllm="0.18",
+        tool_call_parser="qwen3_coder",
+        reasoning_parser="qwen3",
+        reasoning_switch="enable_thinking",
+    )
+
+
+def _qwen3(name: str, model_type: str) -> Family:
+    return Family(
+        name, (model_type,), tool_call_parser="hermes", reasoning_parser="qwen3", reasoning_switch="enable_thinking"
+    )
+
+
+GENERIC = Family("generic", (), gptq_backends=("llmcompressor", "gptqmodel"))
+FAMILIES = (
+    _qwen3_5("Qwen3.5/3.6", "qwen3_5", "Qwen3_5"),
+    _qwen3_5("Qwen3.5/3.6 MoE", "qwen3_5_moe", "Qwen3_5Moe"),
+    _qwen3("Qwen3", "qwen3"),
+    _qwen3("Qwen3 MoE", "qwen3_moe"),
+    Family("Qwen2", ("qwen2",), tool_call_parser="hermes"),
+    Family("Qwen2 MoE", ("qwen2_moe",), tool_call_parser="hermes"),
+    Family(
+        "Cohere2 MoE",
+        ("cohere2_moe",),
+        min_vllm="0.21",
+        reasoning_parser="cohere_command4",
+        reasoning_switch="reasoning",
+        parser_packages={"cohere_command4": "cohere_melody"},
+    ),
+    Family("Llama", ("llama",)),
+    Family("Mistral", ("mistral",)),
+    Family("Mixtral", ("mixtral",), expert_projections=("w1", "w3", "w2")),
+    Family("Gemma", ("gemma",)),
+    Family("Gemma 2", ("gemma2",), float16_safe=False),
+    Family("Gemma 3", ("gemma3", "gemma3_text"), text_architecture="Gemma3ForCausalLM", float16_safe=False),
+    Family(
+        "Granite MoE",
+        ("granitemoe",),
+        fused_experts=FusedExperts("input_linear.weight", "output_linear.weight"),
+        expert_projections=("w1", "w3", "w2"),
+        gptq_backends=("llmcompressor",),
+    ),
+    Family("SmolVLM", ("idefics3", "smolvlm"), text_architecture="LlamaForCausalLM", gptq_backends=("llmcompressor",)),
+)
+_BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
+
+
+def family_of(model_type: str) -> Family:
+    return _BY_MODEL_TYPE.get(model_type, GENERIC)

@@ -1,0 +1,90 @@
+"""What passes between a worker and the steps that it runs.
+
+A step is started as `python -P -m MODULE STEP_FOLDER`. It reads `request.json` there, appends to `events.jsonl`,
+and writes `result.json` last. Libraries flood standard output, so that goes to `log.txt` and carries no protocol.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from app.core.errors import Problem
+from app.core.hardware import Gpu
+from app.core.plan.types import AcceptedPlan
+from app.core.spec import Spec
+
+REQUEST_FILE = "request.json"
+EVENTS_FILE = "events.jsonl"
+RESULT_FILE = "result.json"
+LOG_FILE = "log.txt"
+
+Reports = dict[str, dict[str, Any]]
+"""A job's reports by name: `calibration`, `quantization`, `audit`, `verification`, `benchmark`, ..."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The folder that the steps of one attempt share. Only `checkpoint` and `evidence` outlive it."""
+
+    root: Path
+
+    @property
+    def source(self) -> Path:
+        """A link to the source model's folder, made by the fetch step."""
+        return self.root / "source"
+
+    @property
+    def wrapper(self) -> Path:
+        """Likewise for `wrapper_from`."""
+        return self.root / "wrapper"
+
+    @property
+    def calibration_tokens(self) -> Path:
+        """A NumPy file of token ids, [samples, length]."""
+        return self.root / "calibration.npy"
+
+    @property
+    def packed(self) -> Path:
+        """The quantizer's own output."""
+        return self.root / "packed"
+
+    @property
+    def checkpoint(self) -> Path:
+        """What the user downloads."""
+        return self.root / "checkpoint"
+
+    @property
+    def evidence(self) -> Path:
+        """What the verify stage needs beside the checkpoint: held-out tokens and the original's scores."""
+        return self.root / "evidence"
+
+    @property
+    def held_out_tokens(self) -> Path:
+        """A NumPy file of token ids, [samples, length]."""
+        return self.evidence / "held_out.npy"
+
+
+class StepRequest(BaseModel):
+    job_id: str
+    spec: Spec
+    plan: AcceptedPlan
+    workspace: Workspace
+    gpus: list[Gpu] = []
+    dataset_file: Path | None = None  # The calibration file on this machine, when the spec names an upload or a path.
+    vllm: list[str] | None = None  # The command that `serve` is appended to.
+    reports: Reports = {}  # From the job's earlier steps.
+
+
+class StepEvent(BaseModel):
+    type: Literal["progress", "warning"]
+    message: str
+    done: int | None = None
+    total: int | None = None
+    seconds_left: float | None = None
+
+
+class StepResult(BaseModel):
+    reports: Reports = {}  # Kept even when the step fails.
+    error: Problem | None = None

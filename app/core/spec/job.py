@@ -1,0 +1,70 @@
+"""The spec: all that a user says about a job."""
+
+import re
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from pydantic import ConfigDict, Field, JsonValue, model_validator
+
+from app.core.spec.base import Section
+from app.core.spec.proof import Benchmark, Evaluate, Serve, Verify
+from app.core.spec.recipe import Backend, Calibration, Gptq, Method, Modules, SaveFormat
+
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?"
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?:[/?#].*)?"
+)
+
+
+class Spec(Section):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "method": {"type": "gptq", "group_size": 64}}]
+        }
+    )
+
+    model: str = Field(min_length=1, max_length=1024)
+    """A Hub id or URL, or an absolute folder path."""
+    revision: str | None = Field(default=None, min_length=1, max_length=256)
+    """A branch, tag or commit of a Hub model. Unset: `main`. The plan pins it to a commit."""
+    method: Method = Gptq()
+    backend: Literal["auto", Backend] = "auto"
+    modules: Modules = Modules()
+    calibration: Calibration = Calibration()
+    save_format: Literal["auto", SaveFormat] = "auto"
+    wrapper_from: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A composite model that lends `full_wrapper` its config, vision tower, MTP tensors and processor files."""
+    trust_remote_code: bool = False
+    """Run the model's own Python code. The operator must have allow-listed the model."""
+    serve: Serve = Serve()
+    verify: Verify | None = Verify()
+    benchmark: Benchmark | None = Benchmark()
+    evaluate: Evaluate | None = None
+    priority: int = Field(default=0, ge=-100, le=100)
+    """Higher runs first."""
+    gpus: int = Field(default=1, ge=1, le=16)
+    """GPUs that the quantize stage takes, on workers that have any."""
+    reuse: bool = True
+    """Take the checkpoint of an identical finished build instead of quantizing again."""
+    metadata: dict[str, JsonValue] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_shorthands(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        method = data.get("method")
+        if isinstance(method, str):
+            method = {"type": method}
+        if isinstance(method, dict):
+            kind = method.get("type", "gptq")
+            data["method"] = {**method, "type": kind.lower() if isinstance(kind, str) else kind}
+        for key in ("model", "wrapper_from"):
+            if isinstance(data.get(key), str):
+                data[key] = data[key].strip()
+                if url := _HUB_URL.fullmatch(data[key][:1025]):
+                    data[key] = url["repo"]
+                    if key == "model" and url["revision"] and not data.get("revision"):
+                        data["revision"] = unquote(url["revision"])
+        return data

@@ -1,0 +1,1 @@
+"""The worker pools: a runtime that claims stages, and the steps that it runs."""

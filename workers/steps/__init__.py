@@ -1,0 +1,1 @@
+"""Steps are child processes: files in, files out. See `app.core.protocol`."""
