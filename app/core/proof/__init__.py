@@ -1,0 +1,1 @@
+"""What the verify stage measures, and the rules by which it judges."""

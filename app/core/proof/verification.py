@@ -1,0 +1,79 @@
+"""The `verification` report."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from app.core.serving.command import Difference
+
+Engine = Literal["vllm", "transformers"]
+ProbeName = Literal["finite", "generation", "repetition", "chat_template", "image", "tool_calls", "reasoning"]
+ProbeStatus = Literal["passed", "failed", "inconclusive", "skipped"]
+
+
+class ReportPart(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Probe(ReportPart):
+    name: ProbeName
+    status: ProbeStatus
+    """`inconclusive`: it ran, but the original gives nothing to judge by. `skipped`: it could not run."""
+    detail: str
+
+
+class Limit(ReportPart):
+    name: Literal["perplexity_ratio", "top1_agreement", "kl_divergence"]
+    value: float
+    limit: float
+    passed: bool
+
+
+class Quality(ReportPart):
+    """The figures are null when the checkpoint gave non-finite values."""
+
+    perplexity: float | None = None
+    baseline_perplexity: float | None = None
+    perplexity_ratio: float | None = None
+    perplexity_ratio_interval: tuple[float, float] | None = None
+    """95%, from a paired bootstrap over the held-out sequences."""
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+    """KL(original, quantized) in nats a token, as `kl_method` says."""
+    kl_method: str | None = None
+    samples: int = 0
+    tokens: int = 0
+    """Positions scored."""
+
+
+class Runtime(ReportPart):
+    """What ran the checkpoint."""
+
+    engine: Engine
+    engine_version: str
+    gpu: str | None = None
+    """Null on a CPU."""
+    gpu_count: int = 0
+    dtype: str | None = None
+    kernel: str | None = None
+    """The quantized kernels that the engine chose. Null when its log names none."""
+    verified: str
+    """The arithmetic that ran: `W4A16`, `W8A16`, `W4A4`, `W4A4, emulated` or `weights only`."""
+    versions: dict[str, str] = {}
+    arguments: list[str] = []
+    """What followed `vllm` in the tested command."""
+    differences: list[Difference] = []
+    """Between the tested command and the published one."""
+    kv_cache_tokens: int | None = None
+    startup_seconds: float
+
+
+class Verification(Quality, Runtime):
+    passed: bool
+    limits: list[Limit] = []
+    probes: list[Probe] = []
+    tokens_per_second: float | None = None
+    """One greedy request, after a warm-up."""
+    sample: str | None = None
+    """How the checkpoint's answer to the chat probe begins."""
+    notes: list[str] = []

@@ -1,0 +1,79 @@
+"""What a spec's serving and benchmark options need, and where they contradict each other or the model."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from app.core.errors import Problem
+from app.core.model.families import family_of
+from app.core.plan.types import Plan
+from app.core.proof.workloads import benchmark_context
+from app.core.serving.builder import FIXED_KV_CACHE_SINCE_VLLM
+from app.core.spec import Spec
+from app.core.text import format_bytes
+
+
+def gpus_for_verify(spec: Spec) -> int:
+    """The most GPUs that the verify stage can use. With fewer it tests a smaller layout, and says so."""
+    compared = spec.benchmark.layouts if spec.benchmark else []
+    return max(layout.gpus for layout in (spec.serve.layout, *compared))
+
+
+def needs_original(spec: Spec) -> bool:
+    """Whether the verify stage serves the source model too."""
+    return any(getattr(section, "compare_original", False) for section in (spec.benchmark, spec.evaluate))
+
+
+def serving_problems(spec: Spec, plan: Plan) -> list[Problem]:
+    """Takes a plan that is still being made, and checks what its filled parts allow."""
+    return [*_serve_problems(spec, plan), *_benchmark_problems(spec, plan)]
+
+
+def _serve_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
+    serve = spec.serve
+    if plan.source and serve.dtype == "float16" and not (family := family_of(plan.source.model_type)).float16_safe:
+        yield Problem(
+            code="dtype_overflows",
+            message=f"{family.name} overflows in float16, and vLLM refuses to serve it so.",
+            hint="Set serve.dtype to bfloat16.",
+            field="serve.dtype",
+        )
+    if not serve.kv_cache_memory_bytes:
+        return
+    if plan.serving and serve.kv_cache_memory_bytes < plan.serving.kv_cache_bytes:
+        yield Problem(
+            code="kv_cache_too_small",
+            message=f"One request of {plan.serving.max_model_len:,} tokens needs "
+            f"{format_bytes(plan.serving.kv_cache_bytes)} of KV cache, and serve.kv_cache_memory_bytes gives "
+            f"{format_bytes(serve.kv_cache_memory_bytes)}.",
+            hint="Raise it, or lower serve.max_model_len.",
+            field="serve.kv_cache_memory_bytes",
+        )
+    if serve.vllm_version and Version(serve.vllm_version) < Version(FIXED_KV_CACHE_SINCE_VLLM):
+        yield Problem(
+            code="vllm_too_old",
+            message=f"vLLM {serve.vllm_version} cannot fix the size of its KV cache.",
+            hint=f"Serve with vLLM {FIXED_KV_CACHE_SINCE_VLLM} or later, or use serve.gpu_memory_utilization instead.",
+            field="serve.kv_cache_memory_bytes",
+        )
+
+
+def _benchmark_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
+    if spec.benchmark is None:
+        return
+    if plan.serving and (needed := benchmark_context(spec.benchmark)) > plan.serving.max_model_len:
+        yield Problem(
+            code="benchmark_exceeds_context",
+            message=f"The benchmark's longest request needs {needed:,} tokens, and the served context is "
+            f"{plan.serving.max_model_len:,}.",
+            hint="Raise serve.max_model_len, shorten benchmark.input_tokens or output_tokens, or drop a workload.",
+            field="benchmark",
+        )
+    for index, layout in enumerate(spec.benchmark.layouts):
+        if plan.tensor_parallel_sizes and layout.tensor_parallel_size not in plan.tensor_parallel_sizes:
+            yield Problem(
+                code="invalid_layout",
+                message=f"This checkpoint cannot be split over {layout.tensor_parallel_size} cards.",
+                hint=f"Use one of {', '.join(map(str, plan.tensor_parallel_sizes))}.",
+                field=f"benchmark.layouts.{index}.tensor_parallel_size",
+            )
