@@ -18,7 +18,7 @@ ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "dense", "den
 
 @dataclass(frozen=True)
 class FusedExperts:
-    """Where a checkpoint keeps a layer's experts as 3-D tensors: [experts, 2 x inner, hidden] and [experts, hidden, inner]."""
+    """A layer's experts as 3-D tensors: [experts, 2 x inner, hidden] and [experts, hidden, inner]."""
 
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"

@@ -1,10 +1,11 @@
 """Models in local folders."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from app.core.errors import QuantkilnError
-from app.core.model.files import ModelFiles, ReadStart, read_model
+from app.core.model.files import CONFIG_FILE, ModelFiles, ReadStart, read_model
 
 
 def read_folder(folder: Path, roots: Sequence[Path] | None = None) -> ModelFiles:
@@ -48,3 +49,12 @@ def require_under_roots(path: Path, roots: Sequence[Path], field: str) -> None:
             "Move it under one of QUANTKILN_LOCAL_ROOTS, or have the operator add its folder there.",
             field,
         )
+
+
+def folder_fingerprint(folder: Path, files: ModelFiles) -> str:
+    """Changes when a file that a job reads does, without reading the weights."""
+    digest = hashlib.sha256(str(folder.resolve()).encode(errors="surrogateescape"))
+    for name in (CONFIG_FILE, *files.weight_files, *files.side_files):
+        status = (folder / name).stat()
+        digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()

@@ -46,7 +46,11 @@ class Spec(Section):
     """GPUs that the quantize stage takes, on workers that have any."""
     reuse: bool = True
     """Take the checkpoint of an identical finished build instead of quantizing again."""
-    metadata: dict[str, JsonValue] = {}
+    metadata: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def needs_verify_stage(self) -> bool:
+        return any((self.verify, self.benchmark, self.evaluate))
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,97 @@
+"""What a saved checkpoint holds: the plan counts it and the export writes it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from app.core.model.anatomy import Anatomy, Linear, Role
+from app.core.model.files import is_processor_file
+from app.core.model.headers import Tensor
+from app.core.model.naming import Namespace, Naming
+
+_INHERITED_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "transformers_version")
+
+
+@dataclass(frozen=True, slots=True)
+class Carried:
+    """A tensor that is copied byte for byte."""
+
+    tensor: Tensor
+    role: Role
+    lent: bool  # From the `wrapper_from` model.
+
+
+@dataclass(frozen=True)
+class Contents:
+    naming: Naming
+    quantized: list[Linear]
+    wrapper: Anatomy | None = None
+
+    @property
+    def source(self) -> Anatomy:
+        return self.naming.source
+
+    @cached_property
+    def lent_roles(self) -> tuple[Role, ...]:
+        """The wrapper lends only what the source lacks."""
+        if self.wrapper is None:
+            return ()
+        return tuple(role for role in (Role.VISION, Role.MTP) if not self.source.tensors_of(role))
+
+    @cached_property
+    def carried(self) -> dict[str, Carried]:
+        """By saved name."""
+        replaced = {linear.tensor for linear in self.quantized}
+        carried = {
+            self.naming.rename(name, role): Carried(self.source.files.tensors[name], role, lent=False)
+            for name, role in self.source.roles.items()
+            if name not in replaced and self.naming.keeps(role)
+        }
+        if self.wrapper:
+            for name in self.wrapper.tensors_of(*self.lent_roles):
+                carried[name] = Carried(self.wrapper.files.tensors[name], self.wrapper.roles[name], lent=True)
+        return carried
+
+    @property
+    def plain_linears(self) -> dict[str, Linear]:
+        """The projections that stay as they are, by saved name."""
+        quantized = {linear.name for linear in self.quantized}
+        plain = [item for item in self.source.linears if item.name not in quantized and self.naming.keeps(item.role)]
+        if self.wrapper:
+            plain += [linear for linear in self.wrapper.linears if linear.role in self.lent_roles]
+        return {self.naming.rename(linear.name, linear.role): linear for linear in plain}
+
+    @property
+    def has_vision(self) -> bool:
+        return any(item.role is Role.VISION for item in self.carried.values())
+
+    @property
+    def side_files(self) -> list[str]:
+        names = self.source.files.side_files
+        return [name for name in names if self.naming.namespace is not Namespace.TEXT or not is_processor_file(name)]
+
+    @property
+    def lent_files(self) -> list[str]:
+        names = self.wrapper.files.side_files if self.wrapper else []
+        return [name for name in names if is_processor_file(name) and name not in self.source.files.sizes]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Without `quantization_config`."""
+        files, family = self.source.files, self.source.family
+        inherited = {key: files.config[key] for key in _INHERITED_KEYS if key in files.config}
+        if self.naming.namespace is Namespace.TEXT:
+            return files.text_config | inherited | {"architectures": [family.text_architecture]}
+        if self.naming.namespace is Namespace.SOURCE or family.wrapper is None:
+            return dict(files.config)
+        if self.source.composite and Role.VISION not in self.lent_roles:
+            return dict(files.config)
+        text_config = {key: value for key, value in files.text_config.items() if key != "architectures"}
+        outer = self.wrapper.files.config if self.wrapper else {"vision_config": _placeholder_tower(text_config)}
+        identity = {"architectures": [family.wrapper.architecture], "model_type": family.wrapper.model_type}
+        return outer | inherited | identity | {"text_config": text_config}
+
+
+def _placeholder_tower(text_config: dict[str, Any]) -> dict[str, Any]:
+    """The composite class wants a vision config even when `--language-model-only` never builds the tower."""
+    return {"out_hidden_size": text_config.get("hidden_size"), "deepstack_visual_indexes": []}

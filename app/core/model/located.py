@@ -1,0 +1,33 @@
+"""A model that has been found, pinned and read."""
+
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from app.core.model.files import ModelFiles, ReadStart
+from app.core.plan.types import ModelRef
+
+_FRONT_MATTER = re.compile(r"\ufeff?\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
+_CARD_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class LocatedModel:
+    ref: ModelRef
+    files: ModelFiles
+
+
+def license_in_card(read_start: ReadStart) -> str | None:
+    front_matter = _FRONT_MATTER.match(read_start("README.md", _CARD_BYTES).decode(errors="replace"))
+    try:
+        return license_of(yaml.safe_load(front_matter[1])) if front_matter else None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return None
+
+
+def license_of(card_data: object) -> str | None:
+    stated = card_data.get("license") if isinstance(card_data, dict) else None
+    if isinstance(stated, list) and stated:
+        stated = stated[0]
+    return stated if isinstance(stated, str) else None

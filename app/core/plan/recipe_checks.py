@@ -1,0 +1,120 @@
+"""Can the recipe be carried out, and will vLLM load what it makes?"""
+
+from collections import defaultdict
+
+from app.core.model.anatomy import Linear, Role
+from app.core.plan.draft import Draft, fitting_group_size
+from app.core.plan.findings import Findings
+from app.core.spec import Gptq, Nvfp4
+from app.core.text import some_of
+
+_GPTQ_OUTPUT_MULTIPLE = 32
+
+
+def check_recipe(draft: Draft, calibration_tokens: int | None, findings: Findings) -> None:
+    findings.problems += draft.selection.problems
+    _check_backend(draft, findings)
+    _check_selection(draft, findings)
+    _check_widths(draft, findings)
+    _check_calibration(draft, calibration_tokens, findings)
+
+
+def _check_backend(draft: Draft, findings: Findings) -> None:
+    method, backend, family = draft.method, draft.backend, draft.source.family
+    if backend == "stream":
+        message = "The stream backend is not part of this release."
+        findings.refuse("backend_unavailable", "backend", message, "Use auto, gptqmodel or llmcompressor.")
+    elif isinstance(method, Nvfp4) and backend == "gptqmodel":
+        findings.refuse("backend_mismatch", "backend", "GPTQModel cannot make NVFP4.", "Use auto or llmcompressor.")
+    elif isinstance(method, Gptq) and backend not in family.gptq_backends:
+        findings.refuse("backend_mismatch", "backend", f"{backend} cannot quantize {family.name}.", "Use auto.")
+    if isinstance(method, Gptq) and method.qep:
+        message = "QEP needs the stream backend, which is not part of this release. Neither library has QEP."
+        findings.refuse("qep_unavailable", "method.qep", message, "Set method.qep to false.")
+    if draft.spec.gpus > 1 and backend != "gptqmodel":
+        message = f"{backend} works on one GPU, so the others would stand idle."
+        findings.refuse("gpus_unused", "gpus", message, "Set gpus to 1, or use backend: gptqmodel.")
+
+
+def _check_selection(draft: Draft, findings: Findings) -> None:
+    if not draft.quantized:
+        hint = (
+            "Loosen modules.ignore."
+            if draft.selection.ignored
+            else "Choose a model with attention and MLP projections."
+        )
+        findings.refuse("nothing_to_quantize", "modules", "No module would be quantized.", hint)
+    quantized: defaultdict[str, list[Linear]] = defaultdict(list)
+    for linear in draft.quantized:
+        quantized[linear.fused_name].append(linear)
+    split = {linear.fused_name: linear for linear in draft.selection.ignored if linear.fused_name in quantized}
+    if split:
+        fused, left_out = next(iter(split.items()))
+        findings.refuse(
+            "partly_quantized_fused_layer",
+            "modules.ignore",
+            f"vLLM loads {some_of(split, 2)} as one layer each, in one precision, but {left_out.name} is ignored and "
+            f"{quantized[fused][0].name} is not.",
+            "Ignore all of the group or none: q/k/v, gate/up, qkv/z, or all the experts of a layer.",
+        )
+    has_experts = any(linear.role is Role.EXPERTS for linear in draft.quantized)
+    if isinstance(draft.method, Nvfp4) and has_experts and not draft.method.calibrate_all_experts:
+        message = "An expert that calibration never reaches gets no activation scale, and the audit will fail the job."
+        findings.warn("experts_may_starve", "method.calibrate_all_experts", message, "Leave it on.")
+
+
+def _check_widths(draft: Draft, findings: Findings) -> None:
+    group = draft.group_size
+    if uneven := [linear for linear in draft.quantized if linear.columns % group]:
+        fitting = fitting_group_size(draft.quantized) if isinstance(draft.method, Gptq) else None
+        findings.refuse(
+            "group_size_mismatch",
+            "method.group_size",
+            f"Group size {group} does not divide the input width {some_of(sorted({item.columns for item in uneven}))} "
+            f"of {len(uneven)} modules ({_projections(uneven)}), so vLLM could not load them.",
+            f"Set method.group_size to {fitting}." if fitting else f"Add {_projections(uneven)} to modules.ignore.",
+        )
+    if not isinstance(draft.method, Gptq):
+        return
+    if narrow := [linear for linear in draft.quantized if linear.rows % _GPTQ_OUTPUT_MULTIPLE]:
+        message = f"GPTQ's kernels need outputs in multiples of {_GPTQ_OUTPUT_MULTIPLE}; {narrow[0].name} has {narrow[0].rows}."
+        findings.refuse("output_width_mismatch", "modules", message, f"Add {_projections(narrow)} to modules.ignore.")
+    if draft.method != draft.spec.method and group != 128:
+        message = f"The usual group size of 128 does not divide this model's widths, so {group} is used."
+        findings.warn(
+            "group_size_lowered", "method.group_size", message, f"Set method.group_size to {group} to say so."
+        )
+
+
+def _check_calibration(draft: Draft, available: int | None, findings: Findings) -> None:
+    spec, context = draft.spec, draft.dimensions.context_length
+    calibration = spec.calibration
+    if context and calibration.max_length > context:
+        message = f"Samples of {calibration.max_length:,} tokens exceed the model's context of {context:,}."
+        findings.refuse("context_exceeded", "calibration.max_length", message, f"Set it to {context} or less.")
+
+    asked = calibration.samples * calibration.max_length
+    # A Hessian from fewer tokens than its width is singular.
+    widest = max((linear.columns for linear in draft.quantized), default=0) if isinstance(draft.method, Gptq) else 0
+    if asked < widest:
+        message = (
+            f"{asked:,} calibration tokens are fewer than the widest input, {widest:,}, so its Hessian is singular."
+        )
+        hint = f"Use at least {-(-widest // calibration.max_length)} samples of this length; 128 or more is usual."
+        findings.refuse("too_little_calibration", "calibration.samples", message, hint)
+    if available is None:
+        return
+    held_out = spec.verify.samples * spec.verify.max_length if spec.verify else 0
+    needed = max(widest, calibration.max_length) + (2 * spec.verify.max_length if spec.verify else 0)
+    if available < needed:
+        message = f"The data set has about {available:,} tokens; calibrating and checking this model needs {needed:,}."
+        findings.refuse("too_little_calibration", "calibration.dataset", message, "Add text, or use builtin:python.")
+    elif available < asked + held_out:
+        message = f"The data set has about {available:,} tokens and the spec asks for {asked + held_out:,}."
+        findings.warn(
+            "short_dataset", "calibration.dataset", message, "Fewer samples will be used. Add text to avoid it."
+        )
+
+
+def _projections(linears: list[Linear]) -> str:
+    return ", ".join(sorted({linear.projection for linear in linears}))

@@ -1,0 +1,64 @@
+"""Hold a plan against workers. The planner and the scheduler ask the same question."""
+
+from collections.abc import Sequence
+
+from app.core.hardware import Stage, WorkerFacts
+from app.core.plan.draft import is_older, oldest_version
+from app.core.plan.findings import Findings
+from app.core.plan.types import Plan
+from app.core.spec import Spec
+from app.core.text import format_bytes
+
+
+def gpus_needed(spec: Spec, stage: Stage) -> int:
+    """On a worker that has any."""
+    return spec.gpus if stage is Stage.QUANTIZE else 1
+
+
+def shortfall(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
+    """Why a worker cannot hold its pool's stage of this job."""
+    needs, count = plan.estimate, gpus_needed(spec, worker.pool)
+    if worker.pool is Stage.QUANTIZE:
+        vram, ram, disk = needs.vram_bytes, needs.ram_bytes, needs.disk_bytes
+    else:
+        vram, ram, disk = needs.serve_bytes // count, 0, needs.output_bytes
+        if lacking := _missing_tool(spec, worker):
+            return lacking
+    if not worker.gpus and count == 1:
+        ram += vram
+    elif len(worker.gpus) < count:
+        return f"needs {count} GPUs, and the worker has {len(worker.gpus)}"
+    elif (card := sorted(gpu.memory_bytes for gpu in worker.gpus)[-count]) < vram:
+        return f"needs {format_bytes(vram)} of GPU memory, and the worker has {format_bytes(card)}"
+    for name, needed, present in (("RAM", ram, worker.ram_bytes), ("free disk", disk, worker.disk_bytes)):
+        if needed > present:
+            return f"needs {format_bytes(needed)} of {name}, and the worker has {format_bytes(present)}"
+    return None
+
+
+def check_workers(spec: Spec, plan: Plan, workers: Sequence[WorkerFacts], findings: Findings) -> None:
+    """A pool with no workers yet refuses nothing: the job waits for one."""
+    for stage in Stage if spec.needs_verify_stage else (Stage.QUANTIZE,):
+        reasons = [shortfall(spec, plan, worker) for worker in workers if worker.pool is stage]
+        if reasons and all(reasons):
+            message = f"No {stage} worker can take this job: it {reasons[0]}."
+            findings.refuse("no_worker_fits", None, message, f"Start a {stage} worker that has it, or ask for less.")
+
+
+def check_versions(written_by: object, workers: Sequence[WorkerFacts], findings: Findings) -> None:
+    reader = oldest_version(workers, Stage.VERIFY, "vllm:transformers")
+    if reader and isinstance(written_by, str) and is_older(reader, ".".join(written_by.split(".")[:2])):
+        message = f"The model's config was written by transformers {written_by}, and vLLM's environment has {reader}."
+        findings.warn(
+            "transformers_older", "model", message, "If vLLM misreads the config, upgrade transformers there."
+        )
+
+
+def _missing_tool(spec: Spec, worker: WorkerFacts) -> str | None:
+    if spec.evaluate and not worker.sandbox:
+        return "needs a sandbox (bubblewrap) for `evaluate`, and the worker has none"
+    if spec.evaluate and "vllm" not in worker.versions:
+        return "needs vLLM for `evaluate`, and the worker has none"
+    if getattr(spec, "publish", None) and not worker.can_publish:
+        return "needs QUANTKILN_PUBLISH_TOKEN for `publish`, and the worker has none"
+    return None

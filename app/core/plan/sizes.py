@@ -1,0 +1,76 @@
+"""Bytes on disk and in memory, from shapes."""
+
+from collections import Counter
+
+from app.core.model.anatomy import Linear, Role
+from app.core.plan.draft import Draft
+from app.core.plan.types import Estimate
+from app.core.spec import Gptq
+
+GIB = 2**30
+_PROCESS_RAM = 2 * GIB  # Python, torch and a quantizer, before any model.
+_CUDA_CONTEXT = GIB
+
+
+def output_bytes(draft: Draft) -> int:
+    """Of the tensors alone, as `metadata.total_size` counts them."""
+    return packed_bytes(draft) + sum(item.tensor.nbytes for item in draft.contents.carried.values())
+
+
+def packed_bytes(draft: Draft) -> int:
+    return sum(_packed_module_bytes(draft, linear) for linear in draft.quantized)
+
+
+def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
+    calibration = draft.spec.calibration
+    activations = 2 * 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden  # In and out, 16 bits.
+    output, packed = output_bytes(draft), packed_bytes(draft)
+    # llm-compressor holds the whole model; GPTQModel reads layers as it reaches them.
+    resident = draft.source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * _largest_layer(draft)
+    # GPTQModel saves a whole checkpoint, and offloads the packed modules before that.
+    scratch = output + packed if draft.backend == "gptqmodel" else packed
+    return Estimate(
+        output_bytes=output,
+        vram_bytes=_CUDA_CONTEXT + working_set(draft) + activation_bytes_per_token(draft) * calibration.max_length,
+        ram_bytes=_PROCESS_RAM + resident + packed + activations,
+        disk_bytes=downloaded_bytes + scratch + output,
+        serve_bytes=serve_bytes,
+    )
+
+
+def working_set(draft: Draft) -> int:
+    """What the device holds whatever the batch size: embeddings, one layer, and its Hessians with the solver's copies."""
+    tensors = draft.source.files.tensors
+    embeddings = sum(tensors[name].nbytes for name in draft.source.tensors_of(Role.EMBEDDINGS))
+    total = embeddings + 2 * _largest_layer(draft)
+    if isinstance(draft.method, Gptq) and draft.quantized:
+        hessians: Counter[int | None] = Counter()
+        for linear in draft.quantized:
+            hessians[linear.layer] += 4 * linear.columns**2
+        total += max(hessians.values()) + max(12 * (item.columns**2 + item.elements) for item in draft.quantized)
+    return total
+
+
+def activation_bytes_per_token(draft: Draft) -> int:
+    """The peak of a layer's forward pass, with the float32 copies that Hessians and observers take."""
+    in_layers = (linear for linear in draft.source.linears if linear.layer is not None)
+    widest = max((max(linear.rows, linear.columns) for linear in in_layers), default=0)
+    return 20 * widest + 24 * draft.dimensions.hidden + 64 * draft.dimensions.deltanet_state // 128
+
+
+def _largest_layer(draft: Draft) -> int:
+    layers: Counter[int] = Counter()
+    for linear in draft.source.linears:
+        if linear.layer is not None:
+            layers[linear.layer] += 2 * linear.elements
+    return max(layers.values(), default=0)
+
+
+def _packed_module_bytes(draft: Draft, linear: Linear) -> int:
+    groups = linear.rows * -(-linear.columns // draft.group_size)
+    if not isinstance(draft.method, Gptq):
+        return linear.elements // 2 + groups + 8  # FP8 scales, and two global ones in float32.
+    weights_and_scales = linear.elements * draft.method.bits // 8 + 2 * groups
+    if draft.weight_format == "gptq":
+        return weights_and_scales + groups * draft.method.bits // 8 + 4 * linear.columns  # qzeros and g_idx.
+    return weights_and_scales + 16  # weight_shape.

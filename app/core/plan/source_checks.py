@@ -1,0 +1,85 @@
+"""Is the source a whole, unquantized language model?"""
+
+from app.core.model.anatomy import QUANTIZABLE_ROLES, Anatomy, Role
+from app.core.model.files import ModelFiles
+from app.core.plan.draft import Draft
+from app.core.plan.findings import Findings
+from app.core.text import some_of
+
+_FLOAT_DTYPES = ("BF16", "F16", "F32")
+_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".quant_map", ".scales")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+_MOST_UNRECOGNISED = 0.05
+
+
+def quantization_of(files: ModelFiles) -> str | None:
+    """How a model is already quantized, if it is."""
+    for config in (files.config, files.text_config):
+        if stated := config.get("quantization_config") or config.get("compression_config"):
+            return str(stated.get("quant_method", "see its config")) if isinstance(stated, dict) else "see its config"
+    for name, tensor in files.tensors.items():
+        if name.endswith(_PACKED_SUFFIXES) or (name.endswith("proj.weight") and tensor.dtype not in _FLOAT_DTYPES):
+            return f"it holds {name} as {tensor.dtype}"
+    return None
+
+
+def check_source(draft: Draft, findings: Findings) -> None:
+    source, files = draft.source, draft.source.files
+    if not any(name in files.sizes for name in _TOKENIZER_FILES):
+        hint = "Put the model's tokenizer files beside its weights."
+        findings.refuse("missing_tokenizer", "model", "The model has no tokenizer files.", hint)
+    if not source.family.known:
+        _check_unknown_family(draft, findings)
+    _check_complete(draft, findings)
+    _check_coverage(source, findings)
+    if "vision_config" in draft.contents.config and not draft.contents.has_vision:
+        findings.warn(
+            "no_vision_weights",
+            "model",
+            "The checkpoint will have a composite config but no vision weights, so it serves with --language-model-only.",
+            "For images, use save_format: full_wrapper with a wrapper_from model that has the vision tower."
+            if source.family.wrapper
+            else "For images, start from a model that has its vision tower.",
+        )
+
+
+def _check_unknown_family(draft: Draft, findings: Findings) -> None:
+    files = draft.source.files
+    architectures = str(files.config.get("architectures") or "ForCausalLM")
+    generates = any(kind in architectures for kind in ("CausalLM", "ConditionalGeneration", "LMHead"))
+    if not files.model_type or not generates or files.config.get("is_encoder_decoder") or files.model_type == "gpt2":
+        message = f"`{files.model_type or 'no model_type'}` is not a decoder-only language model of Linear layers."
+        findings.refuse("unsupported_architecture", "model", message, "Choose a causal language model.")
+        return
+    message = f"`{files.model_type}` is not a known family, so generic rules choose the modules."
+    hint = "Read the plan's module groups. The audit and the verification still gate the result."
+    if "auto_map" in files.config and not draft.spec.trust_remote_code:
+        hint += " If transformers lacks this architecture, the model needs trust_remote_code."
+    findings.warn("unknown_family", "model", message, hint)
+
+
+def _check_complete(draft: Draft, findings: Findings) -> None:
+    source = draft.source
+    present = {linear.layer for linear in source.linears}
+    missing = [f"layer {layer}" for layer in range(min(draft.dimensions.layers, 4096)) if layer not in present]
+    if source.family.known and not source.tensors_of(Role.EMBEDDINGS):
+        missing.append("the embeddings")
+    if source.files.config.get("tie_word_embeddings") is False and not source.tensors_of(Role.LM_HEAD):
+        missing.append("lm_head")
+    if missing and source.linears:
+        message = f"The config describes {some_of(missing)}, which the weights lack."
+        findings.refuse("missing_weights", "model", message, "Download or save the whole model again.")
+
+
+def _check_coverage(source: Anatomy, findings: Findings) -> None:
+    names = source.tensors_of(Role.UNRECOGNISED)
+    unrecognised = sum(source.files.tensors[name].elements for name in names)
+    known = sum(linear.elements for linear in source.linears if linear.role in QUANTIZABLE_ROLES)
+    if unrecognised > _MOST_UNRECOGNISED * (known + unrecognised):
+        findings.refuse(
+            "unrecognised_weights",
+            "model",
+            f"{unrecognised / (known + unrecognised):.0%} of the decoder's weights ({some_of(names, 2)}) have a layout "
+            "that is not recognised, and would stay unquantized.",
+            "Save the model with one Linear layer for each projection, or add its family to Quantkiln.",
+        )

@@ -1,0 +1,91 @@
+"""Find a model, on the Hub or in a folder, and read its config and headers without its weights."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from app.core.errors import QuantkilnError
+from app.core.hub_errors import call_hub
+from app.core.model.files import ModelFiles, read_model
+from app.core.model.folder import folder_fingerprint, folder_reader, read_folder
+from app.core.model.located import LocatedModel, license_in_card, license_of
+from app.core.plan.types import ModelRef
+from app.core.spec.recipe import Calibration
+
+_TIMEOUT_SECONDS = 20
+_ATTEMPTS = 2  # A request is waiting. Workers try for longer.
+
+
+def locate_model(
+    name: str, revision: str | None, *, token: str | None, roots: Sequence[Path] | None, field: str = "model"
+) -> LocatedModel:
+    """`name` is a Hub id or an absolute folder path. `roots=None` allows any folder."""
+    try:
+        if Path(name).is_absolute():
+            return _locate_folder(Path(name), revision, roots)
+        return call_hub(lambda: _locate_on_hub(name, revision, token), name, "model", attempts=_ATTEMPTS)
+    except QuantkilnError as error:
+        if error.problem.field == "model":
+            error.problem = error.problem.model_copy(update={"field": field})
+        raise
+
+
+def check_dataset(calibration: Calibration, token: str | None) -> str | None:
+    """The commit of a Hub data set, or why it cannot be read."""
+    from huggingface_hub import HfApi
+
+    api, name = HfApi(token=token or False), calibration.dataset
+
+    def look_up() -> str | None:
+        info = api.dataset_info(name, timeout=_TIMEOUT_SECONDS, expand=["sha", "gated"])
+        if info.gated:
+            api.auth_check(name, repo_type="dataset")
+        return info.sha
+
+    return call_hub(look_up, name, "calibration.dataset", kind="dataset", attempts=_ATTEMPTS)
+
+
+def _locate_folder(folder: Path, revision: str | None, roots: Sequence[Path] | None) -> LocatedModel:
+    if revision not in (None, "main"):
+        message = f"{folder} is a folder, and a folder has no revision `{revision}`."
+        raise QuantkilnError("revision_not_found", message, "Remove `revision`, or name a Hub model.", "revision")
+    files = read_folder(folder, roots)
+    stated = license_in_card(folder_reader(folder)) if "README.md" in files.sizes else None
+    return LocatedModel(ModelRef(id=str(folder), fingerprint=folder_fingerprint(folder, files), license=stated), files)
+
+
+def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> LocatedModel:
+    from huggingface_hub import HfApi  # Slow to import, and a folder needs none of it.
+
+    info = HfApi(token=token or False).model_info(
+        repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+    )
+    commit = str(info.sha)
+    sizes = tuple((file.rfilename, file.size or 0) for file in info.siblings or ())
+    stated = license_of(info.card_data.to_dict() if info.card_data else None)
+    ref = ModelRef(id=repo, commit=commit, fingerprint=commit, license=stated)
+    return LocatedModel(ref, _read_commit(repo, commit, sizes, token))
+
+
+@lru_cache(maxsize=8)  # A commit never changes, and a form asks for a plan on every edit.
+def _read_commit(repo: str, commit: str, sizes: tuple[tuple[str, int], ...], token: str | None) -> ModelFiles:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    def read_start(name: str, count: int) -> bytes:
+        url = hf_hub_url(repo, name, revision=commit)
+        headers = build_hf_headers(token=token or False) | {"Range": f"bytes=0-{count - 1}"}
+        data = bytearray()
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as reply:
+            if reply.is_error:
+                reply.read()
+                hf_raise_for_status(reply)
+            for chunk in reply.iter_bytes():  # A mirror may ignore Range and send the whole file.
+                data += chunk
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
+
+    return read_model(repo, dict(sizes), read_start)
