@@ -69,7 +69,7 @@ def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> Locate
 
 @lru_cache(maxsize=8)  # A commit never changes, and a form asks for a plan on every edit.
 def _read_commit(repo: str, commit: str, sizes: tuple[tuple[str, int], ...], token: str | None) -> ModelFiles:
-    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     def read_start(name: str, count: int) -> bytes:
@@ -88,4 +88,8 @@ def _read_commit(repo: str, commit: str, sizes: tuple[tuple[str, int], ...], tok
                     break
         return bytes(data[:count])
 
-    return read_model(repo, dict(sizes), read_start)
+    def size_of(name: str) -> int:  # A mirror may list files without their sizes.
+        return get_hf_file_metadata(hf_hub_url(repo, name, revision=commit), token=token or False).size or 0
+
+    known = {name: size_of(name) if not size and name.endswith(".safetensors") else size for name, size in sizes}
+    return read_model(repo, known, read_start)

@@ -114,11 +114,17 @@ def dissect(files: ModelFiles) -> Anatomy:
     return Anatomy(files, family, layers_prefix, roles, linears)
 
 
+def outside_decoder(name: str) -> str | None:
+    """The root of the vision tower or MTP head that holds this name, such as `visual`."""
+    root = _VISION.search(name) or _MTP.search(name)
+    return root[0].strip(".") if root else None
+
+
 def _find_layers(files: ModelFiles) -> str:
     """The decoder is the numbered stack with the most weights."""
     weights: Counter[str] = Counter()
     for name, tensor in files.tensors.items():
-        if (stack := _LAYER.match(name)) and not _VISION.search(stack[1]) and not _MTP.search(stack[1]):
+        if (stack := _LAYER.match(name)) and not outside_decoder(stack[1]):
             weights[stack[1]] += tensor.elements
     return weights.most_common(1)[0][0] if weights else "model.layers."
 

@@ -75,6 +75,15 @@ class Contents:
         names = self.wrapper.files.side_files if self.wrapper else []
         return [name for name in names if is_processor_file(name) and name not in self.source.files.sizes]
 
+    @property
+    def generated_files(self) -> dict[str, dict[str, Any]]:
+        """The composite class cannot build its processor without these, so a wrapper that has none gets defaults."""
+        wrapper = self.source.family.wrapper
+        has_processor = any(map(is_processor_file, (*self.side_files, *self.lent_files)))
+        if wrapper is None or self.naming.namespace is not Namespace.WRAPPED or has_processor:
+            return {}
+        return wrapper.processor_files
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """Without `quantization_config`."""

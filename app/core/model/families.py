@@ -1,6 +1,7 @@
 """All that is known about each model family. A new family is one new entry."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from app.core.spec.recipe import Backend
 
@@ -31,6 +32,7 @@ class Wrapper:
     model_type: str
     architecture: str
     text_only_since_vllm: str  # The first version seen to load the language model without the wrapper.
+    processor_files: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,22 @@ class Family:
 
 
 def _qwen3_5(name: str, model_type: str, class_prefix: str) -> Family:
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    shared = patches | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    image = {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+    }
+    video = {
+        "video_processor_type": "Qwen3VLVideoProcessor",
+        "size": {"shortest_edge": 2**12, "longest_edge": 3 * 2**23},
+    }
+    processor_files = {"preprocessor_config.json": shared | image, "video_preprocessor_config.json": shared | video}
     return Family(
         name,
         (model_type, f"{model_type}_text"),
         text_architecture=f"{class_prefix}ForCausalLM",
-        wrapper=Wrapper(model_type, f"{class_prefix}ForConditionalGeneration", text_only_since_vllm="0.32"),
+        wrapper=Wrapper(model_type, f"{class_prefix}ForConditionalGeneration", "0.32", processor_files),
         min_vllm="0.18",
         tool_call_parser="qwen3_coder",
         reasoning_parser="qwen3",

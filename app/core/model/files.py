@@ -72,19 +72,20 @@ def read_model(label: str, sizes: Mapping[str, int], read_start: ReadStart) -> M
         hint = "Merge the adapter into its base model first." if adapter else "Name a model in transformers' format."
         raise QuantkilnError("not_a_model", f"{label} has no {CONFIG_FILE}.", hint, "model")
     config = read_json(CONFIG_FILE, read_start)
-
-    def read_header(file: str) -> dict[str, Tensor]:
-        length = header_length(file, read_start(file, LENGTH_BYTES), sizes[file])
-        return parse_header(file, read_start(file, LENGTH_BYTES + length)[LENGTH_BYTES:], sizes[file])
-
+    weight_files = _weight_files(label, sizes, read_start)
     tensors: dict[str, Tensor] = {}
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        for header in pool.map(read_header, _weight_files(label, sizes, read_start)):
+        for header in pool.map(lambda file: read_header(file, sizes[file], read_start), weight_files):
             if repeated := sorted(header.keys() & tensors.keys()):
                 message = f"{label} holds {some_of(repeated)} in more than one file."
                 raise QuantkilnError("corrupt_weights", message, "Remove the stale shards.", "model")
             tensors |= header
     return ModelFiles(config, tensors, sizes)
+
+
+def read_header(file: str, size: int, read_start: ReadStart) -> dict[str, Tensor]:
+    length = header_length(file, read_start(file, LENGTH_BYTES), size)
+    return parse_header(file, read_start(file, LENGTH_BYTES + length)[LENGTH_BYTES:], size)
 
 
 def read_json(name: str, read_start: ReadStart) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from app.core.model.anatomy import Linear, Role
+from app.core.model.anatomy import Anatomy, Linear, Role
+from app.core.model.contents import Contents
+from app.core.model.dimensions import Dimensions
 from app.core.plan.draft import Draft
 from app.core.plan.types import Estimate
-from app.core.spec import Gptq
+from app.core.spec import Gptq, Nvfp4
 
 GIB = 2**30
 _PROCESS_RAM = 2 * GIB  # Python, torch and a quantizer, before any model.
@@ -26,41 +28,43 @@ def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     activations = 2 * 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden  # In and out, 16 bits.
     output, packed = output_bytes(draft), packed_bytes(draft)
     # llm-compressor holds the whole model; GPTQModel reads layers as it reaches them.
-    resident = draft.source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * _largest_layer(draft)
+    resident = draft.source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * _largest_layer(draft.source)
     # GPTQModel saves a whole checkpoint, and offloads the packed modules before that.
     scratch = output + packed if draft.backend == "gptqmodel" else packed
+    one_sample = activation_bytes_per_token(draft.source, draft.dimensions) * calibration.max_length
     return Estimate(
         output_bytes=output,
-        vram_bytes=_CUDA_CONTEXT + working_set(draft) + activation_bytes_per_token(draft) * calibration.max_length,
+        vram_bytes=_CUDA_CONTEXT + working_set(draft.contents, draft.method) + one_sample,
         ram_bytes=_PROCESS_RAM + resident + packed + activations,
         disk_bytes=downloaded_bytes + scratch + output,
         serve_bytes=serve_bytes,
     )
 
 
-def working_set(draft: Draft) -> int:
-    """What the device holds whatever the batch size: embeddings, one layer, and its Hessians with the solver's copies."""
-    tensors = draft.source.files.tensors
-    embeddings = sum(tensors[name].nbytes for name in draft.source.tensors_of(Role.EMBEDDINGS))
-    total = embeddings + 2 * _largest_layer(draft)
-    if isinstance(draft.method, Gptq) and draft.quantized:
+def working_set(contents: Contents, method: Gptq | Nvfp4) -> int:
+    """On the device whatever the batch size: embeddings, one layer, its Hessians and the solver's copies."""
+    source = contents.source
+    tensors = source.files.tensors
+    embeddings = sum(tensors[name].nbytes for name in source.tensors_of(Role.EMBEDDINGS))
+    total = embeddings + 2 * _largest_layer(source)
+    if isinstance(method, Gptq) and contents.quantized:
         hessians: Counter[int | None] = Counter()
-        for linear in draft.quantized:
+        for linear in contents.quantized:
             hessians[linear.layer] += 4 * linear.columns**2
-        total += max(hessians.values()) + max(12 * (item.columns**2 + item.elements) for item in draft.quantized)
+        total += max(hessians.values()) + max(12 * (item.columns**2 + item.elements) for item in contents.quantized)
     return total
 
 
-def activation_bytes_per_token(draft: Draft) -> int:
+def activation_bytes_per_token(source: Anatomy, dimensions: Dimensions) -> int:
     """The peak of a layer's forward pass, with the float32 copies that Hessians and observers take."""
-    in_layers = (linear for linear in draft.source.linears if linear.layer is not None)
+    in_layers = (linear for linear in source.linears if linear.layer is not None)
     widest = max((max(linear.rows, linear.columns) for linear in in_layers), default=0)
-    return 20 * widest + 24 * draft.dimensions.hidden + 64 * draft.dimensions.deltanet_state // 128
+    return 20 * widest + 24 * dimensions.hidden + 64 * dimensions.deltanet_state // 128
 
 
-def _largest_layer(draft: Draft) -> int:
+def _largest_layer(source: Anatomy) -> int:
     layers: Counter[int] = Counter()
-    for linear in draft.source.linears:
+    for linear in source.linears:
         if linear.layer is not None:
             layers[linear.layer] += 2 * linear.elements
     return max(layers.values(), default=0)

@@ -1,0 +1,1 @@
+"""Assemble the checkpoint by rewriting headers and copying bytes."""

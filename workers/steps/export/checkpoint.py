@@ -1,0 +1,53 @@
+"""The checkpoint: packed modules from the quantizer, and everything else from the source, byte for byte."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from app.core.model.contents import Contents
+from app.core.model.files import CONFIG_FILE
+from app.core.model.quantization_config import quantization_config
+from workers.steps.contents import planned_contents
+from workers.steps.context import StepContext
+from workers.steps.export.packed import packed_entries
+from workers.steps.export.shards import Entry, write_shards
+
+
+def export(context: StepContext) -> None:
+    started = time.monotonic()
+    workspace, plan = context.workspace, context.plan
+    contents = planned_contents(context)
+    entries = list(packed_entries(workspace.packed, contents, plan.output.format))
+    for name, item in contents.carried.items():
+        entries.append(Entry(name, workspace.wrapper if item.lent else workspace.source, item.tensor))
+
+    checkpoint = workspace.checkpoint
+    checkpoint.mkdir()
+    write_shards(entries, checkpoint, lambda done, total: context.progress("Writing shards", done, total))
+    _write_side_files(context, contents)
+    described = quantization_config(contents, plan.method, plan.output.format)
+    _write_json(checkpoint / CONFIG_FILE, contents.config | {"quantization_config": described})
+    if plan.output.format == "gptq":
+        _write_json(checkpoint / "quantize_config.json", described)
+
+    sizes = [path.stat().st_size for path in checkpoint.rglob("*") if path.is_file()]
+    seconds = round(time.monotonic() - started, 2)
+    context.report("export", {"bytes": sum(sizes), "files": len(sizes), "tensors": len(entries), "seconds": seconds})
+    shutil.rmtree(workspace.packed)  # The upload that follows may need the space.
+
+
+def _write_side_files(context: StepContext, contents: Contents) -> None:
+    workspace = context.workspace
+    for folder, names in ((workspace.source, contents.side_files), (workspace.wrapper, contents.lent_files)):
+        for name in names:
+            (workspace.checkpoint / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, workspace.checkpoint / name)
+    for name, settings in contents.generated_files.items():
+        context.warn(f"Neither the source nor a wrapper_from model has {name}, so the family's default was written.")
+        _write_json(workspace.checkpoint / name, settings)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Run a quantizer over the calibration tokens, leaving packed modules in the workspace."""

@@ -1,0 +1,60 @@
+"""What every backend is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from app.core.model.contents import Contents
+from app.core.model.dimensions import dimensions_of
+from app.core.model.positions import Position, position_of
+from app.core.plan.sizes import activation_bytes_per_token, working_set
+from workers.steps.contents import planned_contents
+from workers.steps.context import StepContext
+
+_CPU_BATCH_TOKENS = 2048  # Larger batches only leave the cache.
+_GPU_BATCH_TOKENS = 65_536  # Larger ones are no faster.
+_SHARE_OF_FREE_MEMORY = 0.6
+
+
+@dataclass(frozen=True)
+class Task:
+    context: StepContext
+    contents: Contents
+    tokens: torch.Tensor  # [samples, length]
+    device: torch.device
+    batch_size: int
+
+    @property
+    def planned(self) -> dict[Position | None, str]:
+        """The source's name of each module to quantize."""
+        return {position_of(linear.name): linear.name for linear in self.contents.quantized}
+
+    def layers_done(self, count: int) -> None:
+        total = self.context.plan.source.layers
+        self.context.progress("Quantizing layers", min(count, total), total)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    packages: tuple[str, ...]
+    rounded_to_nearest: list[str] = field(default_factory=list)  # In the source's names.
+
+
+def prepare_task(context: StepContext) -> Task:
+    contents = planned_contents(context)
+    tokens = torch.from_numpy(np.load(context.workspace.calibration_tokens).astype(np.int64))
+    samples, length = tokens.shape
+    if context.request.gpus and not torch.cuda.is_available():
+        context.warn(f"The worker has a GPU, but torch {torch.__version__} cannot use it. Quantizing on the CPU.")
+    if not (context.request.gpus and torch.cuda.is_available()):
+        return Task(context, contents, tokens, torch.device("cpu"), _batch_size(_CPU_BATCH_TOKENS, samples, length))
+    spare = torch.cuda.mem_get_info()[0] - working_set(contents, context.plan.method)
+    per_token = activation_bytes_per_token(contents.source, dimensions_of(contents.source))
+    budget = min(_GPU_BATCH_TOKENS, int(spare * _SHARE_OF_FREE_MEMORY) // per_token)
+    return Task(context, contents, tokens, torch.device("cuda", 0), _batch_size(budget, samples, length))
+
+
+def _batch_size(token_budget: int, samples: int, length: int) -> int:
+    """A power of two, so that small changes in free memory do not change the result."""
+    return min(samples, 1 << (max(token_budget // length, 1).bit_length() - 1))

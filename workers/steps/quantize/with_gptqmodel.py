@@ -1,0 +1,46 @@
+"""GPTQ through GPTQModel."""
+
+from typing import Any
+
+from gptqmodel import GPTQModel, QuantizeConfig
+
+from app.core.model.positions import position_of
+from app.core.model.quantization_config import gptq_exclusions
+from app.core.spec import Gptq
+from workers.steps.quantize.task import Outcome, Task
+
+
+def quantize(task: Task) -> Outcome:
+    context, method = task.context, task.context.plan.method
+    assert isinstance(method, Gptq)
+    config = QuantizeConfig(
+        bits=method.bits,
+        group_size=method.group_size,
+        sym=True,
+        desc_act=False,
+        dynamic=gptq_exclusions(task.contents) or None,
+        device=str(task.device),
+        offload_to_disk_path=str(context.folder / "offload"),
+    )
+    context.progress("Loading the model")
+    source = str(context.workspace.source.resolve())
+    model = GPTQModel.load(source, config, trust_remote_code=context.spec.trust_remote_code)
+
+    def on_layer(layer_idx: int, submodule_finalized: bool) -> None:
+        if not submodule_finalized:  # It is called again, from another thread, once the layer is packed.
+            task.layers_done(layer_idx + 1)
+
+    model.layer_callback = on_layer
+    task.layers_done(0)
+    samples = [{"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)} for ids in task.tokens]
+    logs = model.quantize(samples, batch_size=task.batch_size, calibration_sort=None)
+    context.progress("Packing")
+    model.save(str(context.workspace.packed))
+    return Outcome(("gptqmodel",), _rounded_to_nearest(task, logs))
+
+
+def _rounded_to_nearest(task: Task, logs: dict[str, list[dict[str, Any]]]) -> list[str]:
+    """gptqmodel 7.6 writes `fallback(rtn): ...` in place of such a module's loss."""
+    planned = task.planned
+    rows = (row for log in logs.values() for row in log if "fallback" in str(row["loss"]))
+    return [planned[position_of(f"layers.{row['layer']}.{row['module']}")] for row in rows]
