@@ -4,10 +4,12 @@ import re
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from pydantic import ConfigDict, Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from app.core.spec.base import Section
-from app.core.spec.proof import Benchmark, Evaluate, Serve, Verify
+from app.core.spec.evaluate import Evaluate
+from app.core.spec.proof import Benchmark, Serve, Verify
+from app.core.spec.publish import Publish
 from app.core.spec.recipe import Backend, Calibration, Gptq, Method, Modules, SaveFormat
 
 _HUB_URL = re.compile(
@@ -40,6 +42,7 @@ class Spec(Section):
     verify: Verify | None = Verify()
     benchmark: Benchmark | None = Benchmark()
     evaluate: Evaluate | None = None
+    publish: Publish | None = None
     priority: int = Field(default=0, ge=-100, le=100)
     """Higher runs first."""
     gpus: int = Field(default=1, ge=1, le=16)
@@ -51,6 +54,13 @@ class Spec(Section):
     @property
     def needs_verify_stage(self) -> bool:
         return any((self.verify, self.benchmark, self.evaluate))
+
+    @field_validator("publish")
+    @classmethod
+    def _publish_needs_the_gate(cls, publish: Publish | None, info: ValidationInfo) -> Publish | None:
+        if publish and info.data.get("verify", True) is None:
+            raise ValueError("only a verified checkpoint is published, so remove `verify: null` or `publish`")
+        return publish
 
     @model_validator(mode="before")
     @classmethod

@@ -86,7 +86,3 @@ class Benchmark(Section):
     """Benchmark the original too, and give the speed-up."""
     layouts: list[Layout] = Field(default=[], max_length=8)
     """Layouts to compare with the one in `serve`. Each costs a boot."""
-
-
-class Evaluate(Section):
-    suites: list[Literal["humaneval_plus", "mbpp_plus"]] = Field(default=["humaneval_plus"], min_length=1)
