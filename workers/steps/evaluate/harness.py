@@ -5,6 +5,7 @@ each test set that passed. evalplus's own entry point forks, which the sandbox f
 """
 
 import contextlib
+import functools
 import pickle
 import re
 import signal
@@ -28,7 +29,8 @@ def main() -> None:
     from evalplus.gen.util import trusted_exec
     from evalplus.sanitize import sanitize
 
-    # The sandbox already limits memory, and has no folder to write to.
+    # The sandbox already limits memory and has no folder to write to, and the guard fails when it is set up twice.
+    evalplus.eval.reliability_guard = functools.cache(evalplus.eval.reliability_guard)
     evalplus.eval.query_maximum_memory_bytes = lambda: None
     evalplus.eval.create_tempdir = contextlib.nullcontext
 
