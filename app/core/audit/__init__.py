@@ -1,0 +1,1 @@
+"""Holds a quantized checkpoint against its source. `run.audit` is the entry point and `report` its result."""

@@ -1,0 +1,139 @@
+"""A compressed-tensors `quantization_config`, read as vLLM reads it."""
+
+from typing import Any, Literal, cast
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from app.core.audit.findings import Findings
+from app.core.audit.runtime_names import RuntimeNames, is_routed_expert, matcher
+from app.core.audit.scheme import Format, InputScales, Scheme
+from app.core.errors import QuantkilnError
+from app.core.model.anatomy import Linear, Role
+from app.core.spec.recipe import NVFP4_GROUP_SIZE
+
+# format: (type, bits, strategies)
+_FORMATS = {
+    "pack-quantized": ("int", range(2, 9), ("group", "channel")),
+    "nvfp4-pack-quantized": ("float", (4,), ("tensor_group",)),
+    "int-quantized": ("int", range(2, 9), ("group", "channel", "tensor")),
+    "float-quantized": ("float", (8,), ("group", "channel", "tensor", "block")),
+}
+
+
+class _Arguments(BaseModel):
+    num_bits: int = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = Field(default=None, ge=-1)
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: str | bool | None = None
+
+
+class _Group(BaseModel):
+    targets: list[str] = Field(min_length=1)
+    weights: _Arguments | None = None
+    input_activations: _Arguments | None = None
+    format: str | None = None
+
+
+class _Settings(BaseModel):
+    format: str
+    config_groups: dict[str, _Group]
+    ignore: list[str] | None = None
+    quantization_status: str = "compressed"
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+class _Patterns:
+    """Exact names and `re:` patterns."""
+
+    def __init__(self, entries: list[str], names: RuntimeNames) -> None:
+        self._exact = {names.rename(entry) for entry in entries}
+        self._regexes = [matcher(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+
+    def match(self, name: str) -> bool:
+        return name in self._exact or any(regex(name) for regex in self._regexes)
+
+
+class CompressedConfig:
+    def __init__(self, raw: dict[str, Any], names: RuntimeNames, findings: Findings) -> None:
+        settings = _Settings.model_validate(raw)
+        if settings.transform_config or (settings.sparsity_config or {}).get("format", "dense") != "dense":
+            raise QuantkilnError("unsupported_format", "The weights are rotated or stored sparse.", "")
+        if settings.format not in (*_FORMATS, "naive-quantized", "mixed-precision"):
+            raise QuantkilnError("unsupported_format", f"The weights are stored as `{settings.format}`.", "")
+        # Old versions of compressed-tensors wrote `frozen` over packed weights.
+        if settings.quantization_status not in ("compressed", "frozen"):
+            message = f"quantization_status is `{settings.quantization_status}`, so loaders expect unpacked weights."
+            findings.add("config_mismatch", message)
+        self.has_cache_scales = settings.kv_cache_scheme is not None
+        self._names = names
+        self._ignore = _Patterns(settings.ignore or [], names)
+        self._groups: list[tuple[_Patterns, list[str], Scheme]] = []
+        for name, group in settings.config_groups.items():
+            if group.weights:
+                if settings.format not in (group.format or settings.format, "mixed-precision"):
+                    findings.add("config_mismatch", f"{name} is `{group.format}` in a `{settings.format}` checkpoint.")
+                scheme = _scheme(group.format or settings.format, group.weights, group.input_activations)
+                classes = [target.lower() for target in group.targets]
+                self._groups.append((_Patterns(group.targets, names), classes, scheme))
+
+    def scheme_of(self, module: Linear, packed: bool) -> Scheme | None:
+        """How loaders will expect the module on disk. Where they differ, one that disagrees with the disk wins."""
+        names = {self._names.module(module)}
+        if not is_routed_expert(module):
+            names.add(self._names.layer(module))
+        # vLLM does not take the head for a `Linear`. transformers does, and goes by the saved name.
+        if module.role is Role.LM_HEAD:
+            names.add(module.name)
+        if any(map(self._ignore.match, names | {module.name} if packed else names)):
+            return None
+        for patterns, _, scheme in self._groups:
+            if any(map(patterns.match, names)):
+                return scheme
+        wanted = "embedding" if module.role is Role.EMBEDDINGS else "linear"
+        return next((scheme for _, classes, scheme in reversed(self._groups) if wanted in classes), None)
+
+
+def _scheme(stored_as: str, weights: _Arguments, inputs: _Arguments | None) -> Scheme:
+    if stored_as == "naive-quantized":
+        stored_as = f"{weights.type}-quantized"
+    if stored_as not in _FORMATS:
+        raise QuantkilnError("unsupported_format", f"The weights are stored as `{stored_as}`.", "")
+    group_size = weights.group_size if weights.group_size and weights.group_size > 0 else None
+    strategy = weights.strategy or ("group" if group_size else "channel" if weights.group_size else "tensor")
+    kind, bits, strategies = _FORMATS[stored_as]
+    if weights.type != kind or weights.num_bits not in bits or strategy not in strategies or weights.dynamic:
+        raise ValueError(f"`{stored_as}` cannot hold {weights.num_bits}-bit {weights.type} weights by {strategy}")
+    if ("group" in strategy) != bool(group_size) or (strategy == "block") != bool(weights.block_structure):
+        raise ValueError(f"the strategy `{strategy}` disagrees with group_size or block_structure")
+    if kind == "float" and not weights.symmetric:
+        raise ValueError("floating-point weights are always symmetric")
+    if strategy == "tensor_group":
+        for arguments in filter(None, (weights, inputs)):
+            if (arguments.type, arguments.num_bits, arguments.group_size) != ("float", 4, NVFP4_GROUP_SIZE):
+                raise ValueError(f"NVFP4 has 4-bit floats in groups of {NVFP4_GROUP_SIZE}, for weights and inputs")
+    group_rows: int | None = None if strategy == "tensor" else 1
+    if weights.block_structure:
+        group_rows, group_size = weights.block_structure
+    return Scheme(
+        cast(Format, stored_as),
+        weights.num_bits,
+        group_size,
+        group_rows,
+        symmetric=weights.symmetric,
+        reordered=weights.actorder in (True, "group", "dynamic"),
+        input_scales=_input_scales(inputs),
+    )
+
+
+def _input_scales(inputs: _Arguments | None) -> InputScales:
+    if inputs is None or inputs.dynamic is True:
+        return "none"
+    if inputs.strategy == "tensor_group":
+        return "global"
+    return "static" if inputs.symmetric else "static_asymmetric"

@@ -1,0 +1,51 @@
+"""Holds a job's checkpoint against its plan."""
+
+from dataclasses import dataclass
+
+from app.core.audit.accounting import Ledger
+from app.core.audit.findings import Findings
+from app.core.audit.modules import Packed
+from app.core.audit.scheme import Scheme
+from app.core.model.naming import Namespace
+from app.core.plan.types import WeightFormat
+from app.core.spec.recipe import NVFP4_GROUP_SIZE, Gptq, Method
+
+SIZE_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Promise:
+    modules: frozenset[str]  # In the source's names.
+    module_count: int
+    format: WeightFormat
+    method: Method
+    namespace: Namespace
+    output_bytes: int
+    rounded_to_nearest: tuple[str, ...] = ()  # By the quantizer's own account.
+
+    @property
+    def scheme(self) -> Scheme:
+        if isinstance(self.method, Gptq):
+            return Scheme(self.format, self.method.bits, self.method.group_size, zero_offset=self.format == "gptq")
+        return Scheme(self.format, 4, NVFP4_GROUP_SIZE, input_scales="global")
+
+
+def check_promise(
+    promise: Promise, ledger: Ledger, packed: list[Packed], namespace: Namespace, size: int, findings: Findings
+) -> None:
+    quantized = {module.source.name for module in ledger.modules if module.parts}
+    for name in promise.modules - quantized:
+        findings.add_tensor("plan_mismatch", "Planned modules are not quantized", name)
+    for name in quantized - promise.modules:
+        findings.add_tensor("plan_mismatch", "Modules outside the plan are quantized", name)
+    if quantized == promise.modules and len(quantized) != promise.module_count:
+        findings.add("plan_mismatch", f"The plan counted {promise.module_count:,} modules, not {len(quantized):,}.")
+    scheme = promise.scheme
+    for item in packed:
+        if item.scheme != scheme:
+            summary = f"The plan asked for {scheme}, but modules are stored otherwise"
+            findings.add_tensor("plan_mismatch", summary, item.module.saved.name, str(item.scheme))
+    if namespace is not promise.namespace:
+        findings.add("plan_mismatch", f"The plan asked for `{promise.namespace}` names, but they are `{namespace}`.")
+    if abs(size - promise.output_bytes) > SIZE_TOLERANCE * promise.output_bytes:
+        findings.add("plan_mismatch", f"The tensors take {size:,} bytes, and the plan said {promise.output_bytes:,}.")

@@ -1,0 +1,55 @@
+"""The audit's result, as jobs store it and `quantkiln audit --json` prints it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Severity = Literal["error", "warning"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Finding(_Part):
+    code: str
+    severity: Severity
+    message: str
+    hint: str
+    tensors: list[str] = []
+    """The first hundred tensors at fault. Empty when the finding is about files or the config."""
+    count: int = 1
+    """How many tensors, files or settings are at fault."""
+
+
+class LayerError(_Part):
+    layer: int
+    modules: int
+    error: float
+    """Over all of the layer's quantized weights."""
+    worst_error: float
+    worst_module: str
+
+
+class AuditReport(_Part):
+    """An error is ‖decoded - source‖ / ‖source‖. Modules go by the source's names."""
+
+    passed: bool
+    """No finding is an error."""
+    findings: list[Finding]
+    formats: list[str] = []
+    """Such as `gptq, 4 bits, group 128`. More than one in a mixed checkpoint."""
+    namespace: str | None = None
+    """`source`, `text` or `wrapped`: how the checkpoint's names follow from the source's."""
+    quantized_modules: int = 0
+    untouched_tensors: int = 0
+    source_bytes: int = 0
+    checkpoint_bytes: int = 0
+    error: float | None = None
+    """Over all quantized weights. Null when none could be decoded."""
+    layers: list[LayerError] = []
+    module_errors: dict[str, float | list[float | None] | None] = {}
+    """By module. Experts share an entry, such as `...experts.*.up_proj`, with a list by expert. Null: not finite."""
+    rounded_to_nearest: list[str] = []
+    """Integer modules that were plainly rounded, with no error compensation."""
+    seconds: float = 0

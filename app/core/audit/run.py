@@ -1,0 +1,156 @@
+"""The audit from end to end: names and headers first, then every byte."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from app.core.audit.accounting import Accountant, Ledger
+from app.core.audit.errors_by_module import layer_errors, module_errors, overall_error
+from app.core.audit.findings import Findings
+from app.core.audit.model_config import check_model_config
+from app.core.audit.modules import Packed, check_modules, read_quantization_config
+from app.core.audit.namespace import infer_naming
+from app.core.audit.peers import check_peers
+from app.core.audit.promise import Promise, check_promise
+from app.core.audit.quantized import Result, check_module
+from app.core.audit.reader import FLOAT_DTYPES, Reader
+from app.core.audit.report import AuditReport
+from app.core.audit.shards import check_shards
+from app.core.audit.side_files import SideFiles
+from app.core.audit.untouched import check_additions, compare_copy
+from app.core.errors import QuantkilnError
+from app.core.model.anatomy import dissect
+from app.core.model.contents import Contents
+from app.core.model.folder import read_folder
+
+# Python holds its lock between NumPy's calls, and those are short, so more threads only queue.
+MAX_THREADS = 2
+
+Progress = Callable[[int, int], None]
+"""Called with the tensors and modules done, and their total."""
+
+
+def audit(
+    checkpoint: Path,
+    source: Path,
+    *,
+    wrapper: Path | None = None,
+    promise: Promise | None = None,
+    progress: Progress = lambda done, total: None,
+) -> AuditReport:
+    """Whatever is wrong with the folders is a finding. With a `promise`, the libraries' harmless habits are errors."""
+    started = time.monotonic()
+    findings = Findings(strict=promise is not None)
+    report = AuditReport(passed=False, findings=[])
+    try:
+        with ExitStack() as stack:
+            original = _open(source, "unreadable_source", stack, findings)
+            lender = _open(wrapper, "unreadable_source", stack, findings) if wrapper else None
+            saved = _open(checkpoint, "unreadable_checkpoint", stack, findings)
+            if saved and original and (lender or not wrapper):
+                _audit(saved, original, lender, promise, progress, findings, report)
+    except OSError as error:
+        findings.add("unreadable_checkpoint", f"{error.filename or checkpoint} cannot be read: {error.strerror}.")
+    report.findings = findings.collect()
+    report.passed = all(finding.severity != "error" for finding in report.findings)
+    report.seconds = round(time.monotonic() - started, 2)
+    return report
+
+
+def _open(folder: Path, code: str, stack: ExitStack, findings: Findings) -> Reader | None:
+    try:
+        files = read_folder(folder)
+    except QuantkilnError as error:
+        findings.add(code, f"In {folder}: {error.problem.message}")
+        return None
+    if code == "unreadable_source" and files.config.get("quantization_config"):
+        findings.add(code, f"{folder} is itself quantized.")
+        return None
+    return stack.enter_context(Reader(folder, files))
+
+
+def _audit(
+    checkpoint: Reader,
+    source: Reader,
+    wrapper: Reader | None,
+    promise: Promise | None,
+    progress: Progress,
+    findings: Findings,
+    report: AuditReport,
+) -> None:
+    report.source_bytes, report.checkpoint_bytes = source.files.tensor_bytes, checkpoint.files.tensor_bytes
+    check_shards(checkpoint.folder, checkpoint.files, findings)
+    config = read_quantization_config(checkpoint, findings)
+    if config is None:
+        return
+    saved = dissect(checkpoint.files)
+    naming = infer_naming(dissect(source.files), saved, findings)
+    contents = Contents(naming, [], dissect(wrapper.files) if wrapper else None)
+    check_model_config(contents, saved, findings)
+    SideFiles(checkpoint.folder, checkpoint.files, findings).check(contents, source.folder, wrapper and wrapper.folder)
+    ledger = Accountant(naming, saved, contents.wrapper, findings).account(config.has_cache_scales)
+    packed = _with_float_source(check_modules(ledger, config, findings), source, findings)
+    if promise:
+        check_promise(promise, ledger, packed, naming.namespace, report.checkpoint_bytes, findings)
+
+    check_additions(ledger, checkpoint, findings)
+    results = _read_everything(ledger, packed, checkpoint, source, wrapper, progress, findings)
+    check_peers(results, findings)
+
+    rounded = {
+        result.packed.module.source.name for result in results if result.rounded and result.packed.scheme.integer
+    }
+    report.rounded_to_nearest = sorted(rounded.union(promise.rounded_to_nearest if promise else ()))
+    for name in report.rounded_to_nearest:
+        findings.add_tensor("rounded_to_nearest", "Modules were plainly rounded, with no error compensation", name)
+    report.formats = sorted({str(scheme) for scheme in {item.scheme for item in packed}})
+    report.namespace = naming.namespace.value
+    report.quantized_modules = sum(bool(module.parts) for module in ledger.modules)
+    report.untouched_tensors = len({copy.name for copy in (*ledger.copies, *ledger.lent)})
+    report.error = overall_error(results)
+    report.layers = layer_errors(results)
+    report.module_errors = module_errors(results)
+
+
+def _with_float_source(packed: list[Packed], source: Reader, findings: Findings) -> list[Packed]:
+    usable = []
+    for item in packed:
+        name = item.module.source.tensor
+        if source.tensors[name].dtype in FLOAT_DTYPES:
+            usable.append(item)
+        else:
+            findings.add_tensor("unreadable_source", "The source's weights are not 16- or 32-bit floats", name)
+    return usable
+
+
+def _read_everything(
+    ledger: Ledger,
+    packed: list[Packed],
+    checkpoint: Reader,
+    source: Reader,
+    wrapper: Reader | None,
+    progress: Progress,
+    findings: Findings,
+) -> list[Result]:
+    # Untouched tensors go first: the embeddings are the longest single task.
+    tasks: list[Callable[[], Result | None]] = [
+        partial(compare_copy, copy, checkpoint, origin, findings)
+        for origin, copies in ((source, ledger.copies), (wrapper, ledger.lent))
+        if origin
+        for copy in sorted(copies, key=lambda copy: -copy.elements)
+    ]
+    tasks += [partial(check_module, item, checkpoint, source, findings) for item in packed]
+    results = []
+    pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
+    try:
+        for done, result in enumerate(pool.map(lambda task: task(), tasks), 1):
+            if result:
+                results.append(result)
+            progress(done, len(tasks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
