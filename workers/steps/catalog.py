@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from app.core.hardware import Stage
+from app.core.serving.needs import needs_original
 from app.core.spec import Spec
+from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,16 @@ QUANTIZE = Step("quantize", "workers.steps.quantize")
 EXPORT = Step("export", "workers.steps.export")
 AUDIT = Step("audit", "workers.steps.audit")
 VERIFY = Step("verify", "workers.steps.verify")
+PUBLISH = Step("publish", "workers.steps.publish", secrets=(PUBLISH_TOKEN_VARIABLE,))
+PUBLISH = Step("publish", "workers.steps.publish", secrets=(PUBLISH_TOKEN_VARIABLE,))
 
 
 def steps_of(stage: Stage, spec: Spec) -> list[Step]:
     if stage is Stage.QUANTIZE:
         return [FETCH, TOKENIZE, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
-    return [VERIFY]
+    wanted = {
+        FETCH: needs_original(spec),
+        VERIFY: spec.verify or spec.benchmark or spec.evaluate,
+        PUBLISH: spec.publish,
+    }
+    return [step for step, needed in wanted.items() if needed]
