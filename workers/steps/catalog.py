@@ -23,7 +23,6 @@ EXPORT = Step("export", "workers.steps.export")
 AUDIT = Step("audit", "workers.steps.audit")
 VERIFY = Step("verify", "workers.steps.verify")
 PUBLISH = Step("publish", "workers.steps.publish", secrets=(PUBLISH_TOKEN_VARIABLE,))
-PUBLISH = Step("publish", "workers.steps.publish", secrets=(PUBLISH_TOKEN_VARIABLE,))
 
 
 def steps_of(stage: Stage, spec: Spec) -> list[Step]:
