@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from app.core.hardware import Stage
+from app.core.model.files import read_header
+from app.core.model.folder import folder_reader
 from app.core.plan.planner import make_plan
 from app.core.plan.types import AcceptedPlan
 from app.core.protocol import (
@@ -36,6 +38,16 @@ def plan_of(spec, **inputs):
     source = locate_model(spec.model, spec.revision, token=None, roots=None)
     wrapper = locate_model(spec.wrapper_from, None, token=None, roots=None) if spec.wrapper_from else None
     return make_plan(spec, source, wrapper, **inputs)
+
+
+def tensor_bytes(folder):
+    """Every tensor in a folder's safetensors files, by name."""
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        data = path.read_bytes()
+        for name, tensor in read_header(path.name, len(data), folder_reader(folder)).items():
+            tensors[name] = data[tensor.start : tensor.start + tensor.nbytes]
+    return tensors
 
 
 @dataclass

@@ -112,8 +112,8 @@ FAMILIES = (
         "Granite MoE",
         ("granitemoe",),
         fused_experts=FusedExperts("input_linear.weight", "output_linear.weight"),
-        expert_projections=("w1", "w3", "w2"),
         gptq_backends=("llmcompressor",),
+        min_vllm="0.32",  # vLLM 0.26 looks for unfused experts under other names.
     ),
     Family("SmolVLM", ("idefics3", "smolvlm"), text_architecture="LlamaForCausalLM", gptq_backends=("llmcompressor",)),
 )

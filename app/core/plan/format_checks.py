@@ -26,7 +26,8 @@ def check_save_format(draft: Draft, findings: Findings) -> None:
         findings.refuse(
             "vllm_too_old",
             "save_format" if wrapper_helps else "serve.vllm_version",
-            f"vLLM {draft.target_vllm} cannot load {'text-only ' * wrapper_helps}{family.name}; {draft.min_vllm} can.",
+            f"The target is vLLM {draft.target_vllm}, and {'text-only ' * wrapper_helps}{family.name} is known to load "
+            f"only from {draft.min_vllm} on.",
             "Use save_format: full_wrapper or auto."
             if wrapper_helps
             else f"Serve with vLLM {draft.min_vllm} or later.",
@@ -34,7 +35,7 @@ def check_save_format(draft: Draft, findings: Findings) -> None:
 
 
 def check_serving(draft: Draft, splitter: Splitter, serving: Serving, findings: Findings) -> None:
-    serve, family, context = draft.spec.serve, draft.source.family, draft.dimensions.context_length
+    serve, context = draft.spec.serve, draft.dimensions.context_length
     size = serve.tensor_parallel_size
     if obstacle := splitter.obstacle(size):
         message = f"Tensor parallel {size} cannot load this checkpoint: {obstacle}."
@@ -43,15 +44,12 @@ def check_serving(draft: Draft, splitter: Splitter, serving: Serving, findings: 
     if context and draft.max_model_len > context and not _stretches_context(draft):
         message = f"max_model_len {draft.max_model_len:,} exceeds the model's context of {context:,}."
         findings.refuse("context_exceeded", "serve.max_model_len", message, f"Set it to {context} or less.")
-    if serve.dtype == "float16" and not family.float16_safe:
-        message = f"{family.name} overflows in float16, and vLLM refuses to run it so."
-        findings.refuse("dtype_unsupported", "serve.dtype", message, "Use bfloat16.")
     for fit in serving.cards:
         if fit.memory_gib == serve.gpu_memory_gib and (fit.cards is None or fit.cards > size):
             findings.refuse(
                 "does_not_fit",
                 "serve.tensor_parallel_size",
-                f"The weights and {draft.max_model_len:,} tokens of KV cache do not fit {size} x {fit.memory_gib:g} GiB.",
+                f"The weights and {draft.max_model_len:,} tokens of cache exceed {size} x {fit.memory_gib:g} GiB.",
                 f"Use tensor_parallel_size {fit.cards}, or lower max_model_len."
                 if fit.cards
                 else "Use larger cards, or lower max_model_len.",

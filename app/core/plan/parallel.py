@@ -32,7 +32,7 @@ class Splitter:
                 continue
             by_input = linear.projection in ROW_PARALLEL
             width = linear.columns if by_input else linear.rows
-            # A split may not lose alignment that the whole layer has; a layer that has none uses a slower kernel anyway.
+            # A split must keep the alignment that the whole layer has. One that has none needs no tiles.
             multiple = math.gcd(width, input_tile if by_input else _OUTPUT_TILE)
             if by_input:
                 multiple = math.lcm(multiple, draft.group_size)

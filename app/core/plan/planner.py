@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from app.core.errors import Problem
-from app.core.hardware import Stage, WorkerFacts
+from app.core.hardware import WorkerFacts
 from app.core.model.anatomy import Role
 from app.core.model.located import LocatedModel
 from app.core.plan import sizes
@@ -14,9 +14,10 @@ from app.core.plan.format_checks import check_save_format, check_serving
 from app.core.plan.groups import plan_modules
 from app.core.plan.parallel import Splitter, bytes_per_card, plan_serving
 from app.core.plan.recipe_checks import check_recipe
-from app.core.plan.resources import check_versions, check_workers, gpus_needed
+from app.core.plan.resources import check_versions, check_workers
 from app.core.plan.source_checks import check_source, quantization_of
 from app.core.plan.types import ModelRef, Output, Plan, SourceModel
+from app.core.serving import serving_problems
 from app.core.spec import Spec
 
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -41,7 +42,6 @@ def make_plan(
     parallel_sizes = splitter.valid_sizes()
     weight_bytes = sizes.output_bytes(draft)
     serving = plan_serving(draft, weight_bytes, parallel_sizes)
-    cards = gpus_needed(spec, Stage.VERIFY)
     downloaded = sum(model.files.tensor_bytes for model in (source, wrapper) if model and model.ref.commit)
     plan = Plan(
         source=_describe_source(draft, source.ref),
@@ -51,7 +51,7 @@ def make_plan(
         save_format=draft.save_format,
         output=_describe_output(draft),
         modules=plan_modules(draft),
-        estimate=sizes.estimate(draft, downloaded, cards * bytes_per_card(draft, weight_bytes, cards)),
+        estimate=sizes.estimate(draft, downloaded, bytes_per_card(draft, weight_bytes, 1)),
         tensor_parallel_sizes=parallel_sizes,
         serving=serving,
         target_vllm=draft.target_vllm,
@@ -62,6 +62,7 @@ def make_plan(
     check_recipe(draft, calibration_tokens, findings)
     check_save_format(draft, findings)
     check_serving(draft, splitter, serving, findings)
+    findings.problems += serving_problems(spec, plan)
     check_workers(spec, plan, workers, findings)
     check_versions(source.files.config.get("transformers_version"), workers, findings)
     return plan.model_copy(update={"problems": findings.problems, "warnings": findings.warnings})

@@ -77,7 +77,7 @@ def _check_widths(draft: Draft, findings: Findings) -> None:
     if not isinstance(draft.method, Gptq):
         return
     if narrow := [linear for linear in draft.quantized if linear.rows % _GPTQ_OUTPUT_MULTIPLE]:
-        message = f"GPTQ's kernels need outputs in multiples of {_GPTQ_OUTPUT_MULTIPLE}; {narrow[0].name} has {narrow[0].rows}."
+        message = f"{narrow[0].name} has {narrow[0].rows} outputs; GPTQ packs them in {_GPTQ_OUTPUT_MULTIPLE}s."
         findings.refuse("output_width_mismatch", "modules", message, f"Add {_projections(narrow)} to modules.ignore.")
     if draft.method != draft.spec.method and group != 128:
         message = f"The usual group size of 128 does not divide this model's widths, so {group} is used."

@@ -6,13 +6,14 @@ from app.core.hardware import Stage, WorkerFacts
 from app.core.plan.draft import is_older, oldest_version
 from app.core.plan.findings import Findings
 from app.core.plan.types import Plan
+from app.core.serving import gpus_for_verify
 from app.core.spec import Spec
 from app.core.text import format_bytes
 
 
 def gpus_needed(spec: Spec, stage: Stage) -> int:
-    """On a worker that has any."""
-    return spec.gpus if stage is Stage.QUANTIZE else 1
+    """The most that the stage takes. Quantizing needs them all; verifying tests a smaller layout on fewer."""
+    return spec.gpus if stage is Stage.QUANTIZE else gpus_for_verify(spec)
 
 
 def shortfall(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
@@ -21,6 +22,7 @@ def shortfall(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
     if worker.pool is Stage.QUANTIZE:
         vram, ram, disk = needs.vram_bytes, needs.ram_bytes, needs.disk_bytes
     else:
+        count = min(spec.serve.tensor_parallel_size, max(len(worker.gpus), 1))
         vram, ram, disk = needs.serve_bytes // count, 0, needs.output_bytes
         if lacking := _missing_tool(spec, worker):
             return lacking
@@ -59,6 +61,6 @@ def _missing_tool(spec: Spec, worker: WorkerFacts) -> str | None:
         return "needs a sandbox (bubblewrap) for `evaluate`, and the worker has none"
     if spec.evaluate and "vllm" not in worker.versions:
         return "needs vLLM for `evaluate`, and the worker has none"
-    if getattr(spec, "publish", None) and not worker.can_publish:
+    if spec.publish and not worker.can_publish:
         return "needs QUANTKILN_PUBLISH_TOKEN for `publish`, and the worker has none"
     return None

@@ -36,7 +36,7 @@ def check_source(draft: Draft, findings: Findings) -> None:
         findings.warn(
             "no_vision_weights",
             "model",
-            "The checkpoint will have a composite config but no vision weights, so it serves with --language-model-only.",
+            "The checkpoint has a composite config but no vision weights, so it needs --language-model-only.",
             "For images, use save_format: full_wrapper with a wrapper_from model that has the vision tower."
             if source.family.wrapper
             else "For images, start from a model that has its vision tower.",

@@ -1,4 +1,5 @@
 import os
+import sysconfig
 import time
 from importlib import import_module
 from importlib.metadata import version
@@ -14,6 +15,8 @@ def quantize(context: StepContext) -> None:
     # gptqmodel 7.6 reads this at import, and crashes on two cores without it.
     if len(os.sched_getaffinity(0)) < 4:
         os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
+    # It also compiles its packer with ninja, which is beside Python even when the environment is not activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     implementation = import_module(f"{__package__}.{_BACKENDS[backend]}")  # First: it configures torch's allocator.
 
     import torch
