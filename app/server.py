@@ -1,0 +1,49 @@
+"""The web application, put together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, FastAPI
+
+from app import __version__
+from app.api import artifacts, datasets, health, jobs, plans, workers
+from app.api.errors import install_error_handlers, problem_responses
+from app.api.openapi import add_schemas
+from app.services.context import Service
+from app.services.housekeeping import housekeeping
+
+
+class Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return add_schemas(super().openapi())
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    with housekeeping(app.state.service):
+        yield
+
+
+def create_app(service: Service) -> FastAPI:
+    app = Application(
+        title="Quantkiln",
+        summary="A model and a spec in, a checkpoint proved to serve out.",
+        version=__version__,
+        lifespan=_lifespan,
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # FastAPI's pages load their scripts from a CDN.
+        redoc_url=None,
+    )
+    app.state.service = service
+    install_error_handlers(app)
+
+    v1 = APIRouter(prefix="/v1", responses=problem_responses(401, 403, 422, 503))
+    v1.include_router(plans.router)
+    v1.include_router(jobs.router)
+    v1.include_router(artifacts.router)
+    v1.include_router(datasets.router)
+    v1.include_router(workers.router)
+    app.include_router(v1)
+    app.include_router(health.router)
+    return app

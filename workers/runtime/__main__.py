@@ -1,0 +1,4 @@
+from workers.runtime.main import main
+from workers.steps.catalog import steps_of
+
+main(steps_of)
