@@ -8,7 +8,6 @@ from app.core.audit.findings import Findings
 from app.core.audit.scheme import PACKED_PARTS
 from app.core.model.anatomy import Anatomy, Linear, Role
 from app.core.model.contents import Contents
-from app.core.model.families import GENERIC
 from app.core.model.headers import Tensor
 from app.core.model.naming import Naming
 
@@ -76,7 +75,7 @@ class Accountant:
         return self._ledger
 
     def _claim_module(self, linear: Linear) -> None:
-        name = self._saved_name(linear)
+        name = self._naming.rename(linear.name, linear.role)
         saved = linear if name == linear.name else replace(linear, name=name)
         original = self._source.files.tensors[linear.tensor]
         if name in self._packed:
@@ -95,15 +94,6 @@ class Accountant:
         elif self._naming.keeps(linear.role):
             shaped = replace(original, shape=(linear.rows, linear.columns))
             self._claim_copy(f"{name}.weight", shaped, self._ledger.copies, linear.role)
-
-    def _saved_name(self, linear: Linear) -> str:
-        name = self._naming.rename(linear.name, linear.role)
-        if linear.tensor == f"{linear.name}.weight" or name in self._packed or name in self._plain:
-            return name
-        # A fused source does not name its projections, and llm-compressor calls them the same in every family.
-        usual = GENERIC.expert_projections[self._source.family.expert_projections.index(linear.projection)]
-        other = name.removesuffix(linear.projection) + usual
-        return other if other in self._packed or other in self._plain else name
 
     def _claim_tensor(self, name: str, role: Role) -> None:
         saved, original = self._naming.rename(name, role), self._source.files.tensors[name]
@@ -171,5 +161,7 @@ class Accountant:
                 self._ledger.unverified.append(name)
             else:
                 self._findings.add_tensor("unexpected_tensor", "Tensors answer to nothing in the source", name)
+        if has_cache_scales and not self._ledger.cache_scales:
+            self._findings.add("config_mismatch", "The config has a kv_cache_scheme, but there are no KV cache scales.")
         if borrowed and not self._checkpoint.tensors_of(Role.VISION):
             self._findings.add("no_vision_weights", "The config is composite, but there is no vision tower.")

@@ -70,7 +70,7 @@ class CompressedConfig:
         if settings.quantization_status not in ("compressed", "frozen"):
             message = f"quantization_status is `{settings.quantization_status}`, so loaders expect unpacked weights."
             findings.add("config_mismatch", message)
-        self.has_cache_scales = settings.kv_cache_scheme is not None
+        self.has_cache_scales = bool(settings.kv_cache_scheme) and not (settings.kv_cache_scheme or {}).get("dynamic")
         self._names = names
         self._ignore = _Patterns(settings.ignore or [], names)
         self._groups: list[tuple[_Patterns, list[str], Scheme]] = []

@@ -8,6 +8,7 @@ from app.core.audit.report import Finding, Severity
 from app.core.text import some_of
 
 MAX_NAMES = 100
+MAX_TEXT = 2000
 
 _SAVE_AGAIN = "Save or download the checkpoint again."
 _QUANTIZE_AGAIN = "Quantize again, and check the quantizer's log for these modules."
@@ -61,6 +62,11 @@ KINDS = {
 }
 
 
+def _printable(text: str) -> str:
+    """Names come from a stranger's files, and go to terminals and databases."""
+    return "".join(character if character.isprintable() else "?" for character in text[:MAX_TEXT])
+
+
 class Findings:
     """Cases with the same code and summary become one finding. Threads may add at once."""
 
@@ -88,9 +94,9 @@ class Findings:
                 Finding(
                     code=code,
                     severity=habit if kind.severity == "habit" else kind.severity,
-                    message=f"{summary}: {some_of(sorted(cases))}." if cases else summary,
+                    message=_printable(f"{summary}: {some_of(sorted(cases))}." if cases else summary),
                     hint=kind.hint,
-                    tensors=tensors[:MAX_NAMES],
+                    tensors=[_printable(tensor) for tensor in tensors[:MAX_NAMES]],
                     count=len(tensors) or len(cases) or 1,
                 )
             )

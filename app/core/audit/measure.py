@@ -14,6 +14,7 @@ BLOCK_ELEMENTS = 2**16
 SMALLEST_STEP = 3e-5
 _SAMPLE_ELEMENTS = 2**14
 _MOVED_SHARE = 0.002
+_FIRST_TWO = np.array([[0], [1]])
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,16 @@ class Meter:
             weights = self._original(panel, block)
             planes = scratch[: 4 * weights.size].reshape(4, -1, columns)
             errors = np.subtract(self._decoder.weights(panel, block, self._order), weights, out=planes[3])
-            np.multiply(errors, errors, out=planes[0])
-            np.multiply(weights, weights, out=planes[1])
+            np.square(errors, out=planes[0])
+            np.square(weights, out=planes[1])
             np.multiply(errors, weights, out=planes[2])
             sums.groups[:, block] = self._sum_groups(planes)
-            steps = np.maximum(np.sqrt(planes[1].max(axis=1)) / self._grid.steps, least[block], out=sums.steps[block])
+            where = planes[:2].argmax(axis=2)  # Twice as fast as `max`.
+            worst, largest = planes[_FIRST_TWO, np.arange(len(weights)), where]
+            steps = np.maximum(np.sqrt(largest) / self._grid.steps, least[block], out=sums.steps[block])
             per_step = 1 / (steps * steps)
             np.add(sums.columns, per_step @ planes[:3], out=sums.columns)
-            where = planes[0].argmax(axis=1, out=sums.worst_column[block])
-            sums.worst[block] = planes[0][np.arange(len(where)), where] * per_step
+            sums.worst[block], sums.worst_column[block] = worst * per_step, where[0]
         return sums
 
     def is_rounded_to_nearest(self, panel: Panel) -> bool:

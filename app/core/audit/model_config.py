@@ -61,7 +61,7 @@ def _is_harmful(key: str, before: dict[str, Any], after: dict[str, Any], has_hea
         return as_set(old) != as_set(new)
     if key not in before:
         # Saving spells out the class's defaults, and none of those stretches positions.
-        return key.endswith("rope_parameters.rope_type") or key.endswith("rope_parameters.factor")
+        return key.endswith(("rope_parameters.rope_type", "rope_parameters.factor"))
     if key.endswith("sliding_window") and before.get(key.replace("sliding_window", "use_sliding_window")) is False:
         return False
     if key not in after:

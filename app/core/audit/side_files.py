@@ -16,6 +16,7 @@ from app.core.audit.tokenizer import (
 from app.core.errors import QuantkilnError
 from app.core.model.contents import Contents
 from app.core.model.files import ModelFiles, is_processor_file
+from app.core.model.naming import Namespace
 
 GENERATION_FILE = "generation_config.json"
 _FOLDED_INTO_TOKENIZER = ("vocab.json", "merges.txt", "vocab.txt", "special_tokens_map.json", "added_tokens.json")
@@ -25,7 +26,14 @@ _PROCESSOR_SECTIONS = {
 }
 _TOKENIZER_SETTINGS = ("bos_token", "eos_token", "add_bos_token", "add_eos_token", "add_prefix_space")
 _GENERATION_BOOKKEEPING = ("transformers_version", "do_sample", "use_cache", "pad_token_id", "_from_model_config")
-_GENERATION_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 50, "repetition_penalty": 1, "min_p": 0}
+_GENERATION_DEFAULTS = {
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": 50,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "max_new_tokens": 0,
+}
 
 
 class SideFiles:
@@ -48,9 +56,8 @@ class SideFiles:
             self._check_added(originals)
         except QuantkilnError as error:
             self._findings.add("file_changed", error.problem.message)
-        if "vision_config" in self._files.config and contents.naming.namespace != "source":
-            if not any(map(is_processor_file, self._files.sizes)):
-                self._findings.add("missing_file", "The composite class cannot start without a processor config.")
+        if contents.naming.namespace is Namespace.WRAPPED and not any(map(is_processor_file, self._files.sizes)):
+            self._findings.add("missing_file", "The composite class cannot start without a processor config.")
 
     def _judge_missing(self, name: str, original: Path) -> None:
         if name in _PROCESSOR_SECTIONS and (section := self._processor_section(name)):
