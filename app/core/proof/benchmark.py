@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from app.core.proof.verification import Engine, ReportPart
+from app.core.proof.workloads import Point
 from app.core.spec.proof import Layout, WorkloadName
 
 Subject = Literal["quantized", "original"]
@@ -57,13 +60,40 @@ class BenchmarkReport(ReportPart):
     tool: str
     """What made the load."""
     gpu: str | None = None
-    rows: list[BenchmarkRow] = []
+    rows: list[BenchmarkRow] = Field(default_factory=list)
     best_for_latency: Layout | None = None
     """Of several layouts, the one with the fastest request at the lowest concurrency."""
     best_for_throughput: Layout | None = None
     """Of several layouts, the one with the most tokens a second in all."""
-    not_measured: list[str] = []
+    not_measured: list[str] = Field(default_factory=list)
     """What the spec asked for and this worker could not do, with the reason."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One request, in seconds."""
+
+    input_tokens: int
+    output_tokens: int
+    first_token: float
+    gaps: Sequence[float]
+
+
+def row_of(point: Point, timings: Sequence[Timing], seconds: float) -> BenchmarkRow:
+    generated = sum(timing.output_tokens for timing in timings)
+    waited = sum(timing.first_token + sum(timing.gaps) for timing in timings)
+    return BenchmarkRow(
+        workload=point.workload,
+        concurrency=point.concurrency,
+        requests=len(timings),
+        input_tokens=round(sum(timing.input_tokens for timing in timings) / len(timings)),
+        output_tokens=round(generated / len(timings)),
+        tokens_per_second=round(generated / seconds, 2),
+        tokens_per_second_per_request=round(generated / waited, 2),
+        ttft_ms=Percentiles.in_milliseconds([timing.first_token for timing in timings]),
+        # A very short answer can arrive as one chunk.
+        itl_ms=Percentiles.in_milliseconds([gap for timing in timings for gap in timing.gaps] or [0]),
+    )
 
 
 def conclude(report: BenchmarkReport) -> BenchmarkReport:

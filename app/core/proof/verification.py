@@ -66,6 +66,8 @@ class Runtime(ReportPart):
     """Between the tested command and the published one."""
     kv_cache_tokens: int | None = None
     startup_seconds: float
+    notes: list[str] = []
+    """What this run does not prove."""
 
 
 class Verification(Quality, Runtime):
@@ -76,4 +78,3 @@ class Verification(Quality, Runtime):
     """One greedy request, after a warm-up."""
     sample: str | None = None
     """How the checkpoint's answer to the chat probe begins."""
-    notes: list[str] = []

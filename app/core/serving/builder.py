@@ -13,6 +13,13 @@ from app.core.spec.proof import Serve
 
 UNIFIED_MEMORY_SHARE = 0.78
 FIXED_KV_CACHE_SINCE_VLLM = "0.11"
+# Settings that come and go with a flag.
+_FOLLOWERS = {
+    "--enable-auto-tool-choice": "--tool-call-parser",
+    "--disable-custom-all-reduce": "--tensor-parallel-size",
+    "NCCL_P2P_DISABLE": "--tensor-parallel-size",
+    "NCCL_IB_DISABLE": "--tensor-parallel-size",
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,12 @@ class Adaptation:
     changes: Mapping[str, tuple[object, str]] = field(default_factory=dict)
     flags: tuple[Setting, ...] = ()
     variables: tuple[Setting, ...] = ()
-    original: bool = False  # Serve the source model instead of the checkpoint.
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """By the name of each flag or variable that a change can alter or remove."""
+        reasons = {f"--{name.replace('_', '-')}": reason for name, (_, reason) in self.changes.items()}
+        return reasons | {name: reasons[flag] for name, flag in _FOLLOWERS.items() if flag in reasons}
 
     def apply(self, serve: Serve) -> Serve:
         return serve.model_copy(update={name: value for name, (value, _) in self.changes.items()})
@@ -51,10 +63,10 @@ def build_serve_command(
     family = family_of(plan.source.model_type)
     parsers = parsers_for(serve, plan)
 
-    flags = [*_model_flags(spec, serve, plan, adaptation.original), *_hardware_flags(serve), *_parser_flags(parsers)]
+    flags = [*_model_flags(spec, serve, plan), *_hardware_flags(serve), *_parser_flags(parsers)]
     for flag in flags:
-        if change := adaptation.changes.get(flag.name.removeprefix("--").replace("-", "_")):
-            flag.reason = change[1]
+        if flag.name not in _FOLLOWERS:
+            flag.reason = adaptation.reasons.get(flag.name, flag.reason)
     versions = [plan.output.min_vllm, *([FIXED_KV_CACHE_SINCE_VLLM] if serve.kv_cache_memory_bytes else [])]
     needed = {family.parser_packages.get(name or "") for name in (parsers.tool_call, parsers.reasoning)}
     return ServeCommand(
@@ -71,14 +83,14 @@ def _flag(name: str, value: object, reason: str) -> Setting:
     return Setting(name=name, value=None if value is None else str(value), reason=reason)
 
 
-def _model_flags(spec: Spec, serve: Serve, plan: AcceptedPlan, original: bool) -> Iterator[Setting]:
+def _model_flags(spec: Spec, serve: Serve, plan: AcceptedPlan) -> Iterator[Setting]:
     if serve.dtype == "float16":
         yield _flag("--dtype", serve.dtype, "Activations in float16, for which the kernels are faster on Ampere.")
     elif serve.dtype == "bfloat16":
         yield _flag("--dtype", serve.dtype, "Activations in bfloat16, which does not overflow where float16 does.")
     context = serve.max_model_len or plan.serving.max_model_len
     yield _flag("--max-model-len", context, "The longest request. The KV cache must hold at least one of this length.")
-    if plan.output.language_model_only and not original:
+    if plan.output.language_model_only:
         yield _flag("--language-model-only", None, "The config has a vision tower, but there are no weights for it.")
     if spec.trust_remote_code:
         yield _flag("--trust-remote-code", None, "The model ships Python code of its own.")

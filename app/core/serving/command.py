@@ -1,6 +1,7 @@
 """A `vllm serve` command in which every part has a reason."""
 
 import shlex
+from collections.abc import Mapping
 
 from pydantic import BaseModel
 
@@ -51,7 +52,8 @@ class ServeCommand(BaseModel):
         start = [*(variable.render() for variable in self.variables), "vllm", "serve", shlex.quote(self.model)]
         return (" \\\n  " if multiline else " ").join([" ".join(start), *(flag.render() for flag in self.flags)])
 
-    def differences_from(self, published: "ServeCommand", why_absent: str) -> list[Difference]:
+    def differences_from(self, published: "ServeCommand", reasons: Mapping[str, str]) -> list[Difference]:
+        """`reasons` says, by name, why a published setting is absent here."""
         ours, theirs = ({part.name: part for part in (*side.flags, *side.variables)} for side in (self, published))
         shown, theirs_shown = ({name: part.render() for name, part in side.items()} for side in (ours, theirs))
         return [
@@ -59,7 +61,7 @@ class ServeCommand(BaseModel):
                 name=name,
                 published=theirs_shown.get(name),
                 tested=shown.get(name),
-                reason=ours[name].reason if name in ours else why_absent,
+                reason=ours[name].reason if name in ours else reasons[name],
             )
             for name in theirs | ours
             if shown.get(name) != theirs_shown.get(name)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from app.core.errors import Problem
-from app.core.model.families import family_of
 from app.core.plan.types import Plan
 from app.core.proof.workloads import benchmark_context
 from app.core.serving.builder import FIXED_KV_CACHE_SINCE_VLLM
@@ -21,23 +20,16 @@ def gpus_for_verify(spec: Spec) -> int:
 
 def needs_original(spec: Spec) -> bool:
     """Whether the verify stage serves the source model too."""
-    return any(getattr(section, "compare_original", False) for section in (spec.benchmark, spec.evaluate))
+    return any(section and section.compare_original for section in (spec.benchmark, spec.evaluate))
 
 
 def serving_problems(spec: Spec, plan: Plan) -> list[Problem]:
     """Takes a plan that is still being made, and checks what its filled parts allow."""
-    return [*_serve_problems(spec, plan), *_benchmark_problems(spec, plan)]
+    return [*_serve_problems(spec, plan), *_benchmark_problems(spec, plan), *_evaluate_problems(spec, plan)]
 
 
 def _serve_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
     serve = spec.serve
-    if plan.source and serve.dtype == "float16" and not (family := family_of(plan.source.model_type)).float16_safe:
-        yield Problem(
-            code="dtype_overflows",
-            message=f"{family.name} overflows in float16, and vLLM refuses to serve it so.",
-            hint="Set serve.dtype to bfloat16.",
-            field="serve.dtype",
-        )
     if not serve.kv_cache_memory_bytes:
         return
     if plan.serving and serve.kv_cache_memory_bytes < plan.serving.kv_cache_bytes:
@@ -77,3 +69,14 @@ def _benchmark_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
                 hint=f"Use one of {', '.join(map(str, plan.tensor_parallel_sizes))}.",
                 field=f"benchmark.layouts.{index}.tensor_parallel_size",
             )
+
+
+def _evaluate_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
+    if spec.evaluate and plan.serving and spec.evaluate.context_tokens > plan.serving.max_model_len:
+        yield Problem(
+            code="evaluation_exceeds_context",
+            message=f"A coding task and its longest answer need {spec.evaluate.context_tokens:,} tokens, and the "
+            f"served context is {plan.serving.max_model_len:,}.",
+            hint="Raise serve.max_model_len, or lower evaluate.max_tokens.",
+            field="evaluate.max_tokens",
+        )

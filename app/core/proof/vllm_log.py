@@ -1,0 +1,171 @@
+"""What vLLM's log says: the kernels that it chose, and the line that explains a failure. Written for 0.26 to 0.32."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.core.errors import QuantkilnError
+from app.core.spec.recipe import Method
+
+_DECORATION = re.compile(
+    r"\x1b\[[0-9;]*m|^(?:\([\w-]+ pid=\d+\) ?)+|(?:INFO|WARNING|ERROR) [\d-]+ [\d:.]+ \[[^\]]+\] ?"
+)
+_KERNELS = (
+    (re.compile(r"Using (\w+) for (?:\w*GPTQ\w*LinearMethod|CompressedTensorsWNA16|NVFP4 GEMM)"), "{}"),
+    (re.compile(r"Using '(\w+)' (?:NvFp4|WNA16) MoE backend"), "{} experts"),
+    (re.compile(r"Using CompressedTensorsWNA16(Marlin)MoEMethod"), "{} experts"),
+    (re.compile(r"Falling back to (Moe WNA16) kernels"), "{} experts"),
+)
+_FP4_ARITHMETIC = re.compile(r"^(?!.*A16).*(?:cutlass|flashinfer|fbgemm|b12x|emulation)", re.IGNORECASE)
+_EXCEPTION = re.compile(
+    r"^[\w.]*(?:Error|Exception|Interrupt)(?:: .*)?$|^\S.*: error: |^Value error, |^Fatal Python error"
+)
+# What vLLM's outer processes raise once an inner one has failed.
+_ECHO = re.compile(r"See root cause above|EngineDeadError|EngineCore encountered|WorkerProc .*failed|validation error")
+_LINE_LIMIT = 400
+
+
+@dataclass(frozen=True)
+class _Cause:
+    pattern: str
+    code: str
+    summary: str
+    hint: str
+
+
+_CAUSES = (
+    _Cause(
+        r"Invalid type of HuggingFace config.*Qwen3_5",
+        "vllm_needs_full_wrapper",
+        "This vLLM cannot load a text-only Qwen3.5 or 3.6",
+        "Set save_format to full_wrapper, or verify with vLLM 0.32 or later.",
+    ),
+    _Cause(
+        r"Following weights were not initialized from checkpoint",
+        "vllm_weights_missing",
+        "vLLM found no tensors for some of the model's weights",
+        "Check that the source has them. For a model without its vision tower, set modules.text_only.",
+    ),
+    _Cause(
+        r"There is no module or parameter named|^KeyError: '[\w.]+\.(?:qweight|qzeros|g_idx|scales|weight\w*)'",
+        "vllm_weights_unexpected",
+        "vLLM has no place for a tensor of the checkpoint",
+        "Add that module to modules.ignore, or try another backend or a later vLLM.",
+    ),
+    _Cause(
+        r"is less than desired [GC]PU memory utilization",
+        "vllm_out_of_memory",
+        "Less memory is free than vLLM wants",
+        "End what else uses the card, or lower serve.gpu_memory_utilization.",
+    ),
+    _Cause(
+        r"No available memory for the cache blocks|larger than the available KV cache|exceeds available Mamba cache",
+        "vllm_out_of_memory",
+        "The KV cache does not fit",
+        "Lower serve.max_model_len or serve.max_num_seqs, or give vLLM more: serve.gpu_memory_utilization, "
+        "serve.kv_cache_memory_bytes or serve.tensor_parallel_size.",
+    ),
+    _Cause(
+        r"OutOfMemoryError|CUDA (?:error: )?out of memory|can't allocate memory|^MemoryError|than requested memory",
+        "vllm_out_of_memory",
+        "vLLM ran out of memory",
+        "Lower serve.gpu_memory_utilization or serve.max_num_seqs, set serve.enforce_eager, or use more cards.",
+    ),
+    _Cause(
+        r"Error in memory profiling",
+        "vllm_out_of_memory",
+        "Another program used the card while vLLM measured it",
+        "Give vLLM the card to itself, or set serve.kv_cache_memory_bytes.",
+    ),
+    _Cause(
+        r"parser requires the `\w+` package",
+        "vllm_parser_unavailable",
+        "A parser needs a package that vLLM's environment lacks",
+        "Install it beside vLLM, or set serve.reasoning_parser and serve.tool_call_parser to null.",
+    ),
+    _Cause(
+        r"(?i)invalid (?:tool call|reasoning) parser|parser '[\w-]+' not found|parser could not locate",
+        "vllm_parser_unavailable",
+        "vLLM cannot use the parser",
+        "Set serve.reasoning_parser and serve.tool_call_parser to parsers for this model, or to null.",
+    ),
+    _Cause(
+        r"are not supported for now|does not recognize this architecture|error: unrecognized arguments",
+        "vllm_too_old",
+        "This vLLM does not know the model or an option",
+        "Upgrade the verify pool's vLLM.",
+    ),
+    _Cause(
+        r"Failed to find a kernel that can implement|No \w+ MoE backend supports|is not supported for the current GPU",
+        "vllm_no_kernel",
+        "vLLM has no kernel for this checkpoint on this hardware",
+        "Verify on a newer GPU, or change method.group_size or serve.tensor_parallel_size.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class LogFacts:
+    kernels: list[str]
+    dtype: str | None
+    kv_cache_tokens: int | None
+
+
+def read_facts(lines: Sequence[str]) -> LogFacts:
+    text = "\n".join(lines)
+    kernels = [label.format(name) for pattern, label in _KERNELS for name in pattern.findall(text)]
+    dtype = re.search(r"LLM engine .*?\bdtype=torch\.(\w+)", text)
+    cache = re.search(r"KV cache size: ([\d,]+) tokens", text)
+    return LogFacts(
+        list({kernel.lower(): kernel for kernel in kernels}.values()),
+        dtype[1] if dtype else None,
+        int(cache[1].replace(",", "")) if cache else None,
+    )
+
+
+def arithmetic_verified(method: Method, kernels: Sequence[str]) -> str:
+    """FP4 activations count as verified only when every kernel is known to quantize them."""
+    if method.type == "gptq":
+        return f"W{method.bits}A16"
+    if not kernels or not all(_FP4_ARITHMETIC.search(kernel) for kernel in kernels):
+        return "weights only"
+    return "W4A4, emulated" if any("emulation" in kernel.lower() for kernel in kernels) else "W4A4"
+
+
+def explain_death(lines: Sequence[str], exit_code: int | None) -> QuantkilnError:
+    """`exit_code` is None when the API server outlived its engine."""
+    if known := known_failure(lines):
+        return known
+    raised = [line for line in _plain(lines) if _EXCEPTION.search(line)]
+    causes = [line for line in raised if not _ECHO.search(line)]
+    if not causes and (
+        exit_code in (-9, 137) or any("Failed core proc(s)" in line and ": -9" in line for line in lines)
+    ):
+        return QuantkilnError(
+            "vllm_out_of_memory",
+            f"vLLM was killed, as the system does when memory runs out. Its last line: {last_line(lines)}",
+            "Free host memory. On unified memory, set serve.unified_memory or lower serve.gpu_memory_utilization.",
+        )
+    ending = "vLLM's engine died" if exit_code is None else f"vLLM exited with status {exit_code}"
+    line = (causes or raised or [last_line(lines)])[-1][:_LINE_LIMIT]
+    return QuantkilnError("vllm_crashed", f"{ending}: {line}", "The job's log has all of vLLM's output.")
+
+
+def known_failure(lines: Sequence[str]) -> QuantkilnError | None:
+    # vLLM warns of things that it survives, and a traceback quotes source lines.
+    plain = [line for line in _plain([line for line in lines if "WARNING" not in line]) if line[0] not in "\"'"]
+    for cause in _CAUSES:
+        if found := [line for line in plain if re.search(cause.pattern, line)]:
+            return QuantkilnError(cause.code, f"{cause.summary}: {found[-1][:_LINE_LIMIT]}", cause.hint)
+    return None
+
+
+def last_line(lines: Sequence[str]) -> str:
+    """Apart from the access log, which polling fills."""
+    telling = [line for line in _plain(lines) if " HTTP/1.1" not in line]
+    return telling[-1][:_LINE_LIMIT] if telling else "(it printed nothing)"
+
+
+def _plain(lines: Sequence[str]) -> list[str]:
+    stripped = (_DECORATION.sub("", _DECORATION.sub("", line)).strip() for line in lines)
+    return [line for line in stripped if line]

@@ -1,0 +1,71 @@
+"""Fit the published serve command to this worker, changing as little as possible."""
+
+import json
+
+from app.core.proof.workloads import benchmark_context
+from app.core.protocol import StepRequest
+from app.core.serving import Setting
+from app.core.serving.builder import UNIFIED_MEMORY_SHARE, Adaptation
+from app.core.spec.proof import Layout
+
+HOST = "127.0.0.1"
+SERVED_NAME = "model-under-test"
+_PROBE_CONTEXT = 4096  # An image can take over a thousand tokens.
+
+
+def layout_here(request: StepRequest) -> Layout:
+    """The spec's layout, or the nearest that this worker has the cards for."""
+    wanted, cards = request.spec.serve.layout, max(len(request.gpus), 1)
+    if wanted.gpus <= cards:
+        return wanted
+    most = min(cards, wanted.tensor_parallel_size)
+    size = max((size for size in request.plan.tensor_parallel_sizes if size <= most), default=1)
+    return Layout(tensor_parallel_size=size, data_parallel_size=min(cards // size, wanted.data_parallel_size))
+
+
+def context_here(request: StepRequest, layout: Layout) -> int:
+    """A context that the spec states is put to the test, but only on the cards that it was meant for."""
+    spec, published = request.spec, request.plan.serving.max_model_len
+    if spec.serve.max_model_len and request.gpus and layout == spec.serve.layout:
+        return published
+    needed = max(
+        _PROBE_CONTEXT,
+        spec.verify.max_length + 1 if spec.verify else 0,
+        benchmark_context(spec.benchmark) if spec.benchmark else 0,
+        spec.evaluate.context_tokens + _PROBE_CONTEXT if spec.evaluate else 0,
+    )
+    return min(published, needed)
+
+
+def adapt(request: StepRequest, layout: Layout, port: int, parsers: bool) -> Adaptation:
+    serve, cards = request.spec.serve, len(request.gpus)
+    changes: dict[str, tuple[object, str]] = {
+        "max_model_len": (context_here(request, layout), "The checks need no more, and a longer context may not fit.")
+    }
+    if layout != serve.layout:
+        reason = f"The worker has {cards or 'no'} GPU{'' if cards == 1 else 's'}, so it ran {layout.describe()}."
+        changes |= {name: (value, reason) for name, value in layout}
+    if not cards:
+        changes["enforce_eager"] = (True, "On a CPU, compiling takes longer than the checks.")
+    if any(gpu.unified_memory for gpu in request.gpus) and not serve.gpu_memory_utilization:
+        changes["gpu_memory_utilization"] = (UNIFIED_MEMORY_SHARE, "The worker's GPU shares its memory with the host.")
+    if not parsers:
+        reason = "The worker's vLLM could not load the family's parsers."
+        changes |= dict.fromkeys(("tool_call_parser", "reasoning_parser"), (None, reason))
+
+    private = "The test server is private to its job."
+    flags = (
+        Setting(
+            name="--model-loader-extra-config",
+            value=json.dumps({"enable_weights_track": True}),
+            reason="Fails on a weight that the checkpoint lacks, which vLLM otherwise leaves uninitialized.",
+        ),
+        Setting(name="--served-model-name", value=SERVED_NAME, reason=private),
+        Setting(name="--host", value=HOST, reason=private),
+        Setting(name="--port", value=str(port), reason=private),
+    )
+    variables = (
+        Setting(name="VLLM_HOST_IP", value=HOST, reason=private),
+        Setting(name="VLLM_NO_USAGE_STATS", value="1", reason=private),
+    )
+    return Adaptation(changes, flags, variables)

@@ -1,0 +1,146 @@
+"""The verify step on a worker with vLLM. One boot serves all but the comparisons."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import app
+from app.core.errors import QuantkilnError
+from app.core.proof.benchmark import BenchmarkReport, Subject, conclude
+from app.core.proof.verification import Runtime
+from app.core.proof.vllm_log import arithmetic_verified, read_facts
+from app.core.proof.workloads import points_of
+from app.core.serving import build_serve_command
+from app.core.serving.needs import needs_original
+from app.core.spec.proof import Layout
+from workers.steps.context import StepContext
+from workers.steps.evaluate import check_can_evaluate, run_evaluation
+from workers.steps.verify import load
+from workers.steps.verify.adapt import SERVED_NAME, context_here, layout_here
+from workers.steps.verify.client import VllmClient
+from workers.steps.verify.evidence import Baseline
+from workers.steps.verify.gate import run_gate
+from workers.steps.verify.server import Server, serving
+
+_WEIGHTS_ONLY = "FP4 activations were not tested, as this kernel keeps them in 16 bits. On Blackwell, quality is lower."
+
+
+class VllmSession:
+    def __init__(self, context: StepContext) -> None:
+        self.context = context
+        self.spec = context.spec
+        self.gpus = context.request.gpus
+        self.layout = layout_here(context.request)
+        self.without_parsers: str | None = None
+        self.benchmark: BenchmarkReport | None = None
+
+    def run(self, baseline: Baseline | None) -> None:
+        context, spec = self.context, self.spec
+        if spec.evaluate:
+            check_can_evaluate(spec.evaluate)
+        if self.layout != spec.serve.layout:
+            context.warn(f"This worker lacks the GPUs for {spec.serve.describe()}, and tests {self.layout.describe()}.")
+        with self._serve_checkpoint() as server:
+            if spec.verify and baseline:
+                length = context_here(context.request, self.layout)
+                client = VllmClient(server.http)
+                run_gate(context, spec.verify, baseline, client, self._runtime(server), length, self.without_parsers)
+            if spec.benchmark:
+                gpu = self.gpus[0].name if self.gpus else None
+                self.benchmark = BenchmarkReport(engine="vllm", engine_version=server.version, tool=load.TOOL, gpu=gpu)
+                self._benchmark(server, "quantized")
+            if spec.evaluate:
+                self._evaluate(server, "quantized")
+        if needs_original(spec):
+            self._compare_original()
+        for layout in dict.fromkeys([spec.serve.layout, *spec.benchmark.layouts] if spec.benchmark else ()):
+            if layout != self.layout:
+                self._compare_layout(layout)
+
+    @contextmanager
+    def _serve_checkpoint(self) -> Iterator[Server]:
+        context, serve = self.context, self.spec.serve
+        context.progress("Starting vLLM")
+        with ExitStack() as stack:
+            try:
+                server = stack.enter_context(serving(context, context.workspace.checkpoint, self.layout, parsers=True))
+            except QuantkilnError as error:
+                # A parser that the spec names must work. One that was merely the family's may be left untested.
+                named = {serve.tool_call_parser, serve.reasoning_parser} - {"auto", None}
+                if named or error.problem.code != "vllm_parser_unavailable":
+                    raise
+                self.without_parsers = error.problem.message
+                context.warn(f"Verifying without parsers. {self.without_parsers}")
+                server = stack.enter_context(serving(context, context.workspace.checkpoint, self.layout, parsers=False))
+            yield server
+
+    @contextmanager
+    def _serve_comparison(self, subject: Subject, layout: Layout) -> Iterator[Server | None]:
+        """None when it does not start. That says nothing against the checkpoint: the original may just not fit."""
+        workspace = self.context.workspace
+        model, label = (workspace.source, "The original") if subject == "original" else (workspace.checkpoint, "")
+        self.context.progress(f"Starting vLLM: {subject}, {layout.describe()}")
+        with ExitStack() as stack:
+            try:
+                server = stack.enter_context(serving(self.context, model, layout, not self.without_parsers))
+            except QuantkilnError as error:
+                server = None
+                self._not_measured(f"{label or layout.describe().capitalize()} did not start. {error.problem.message}")
+            yield server
+
+    def _compare_original(self) -> None:
+        with self._serve_comparison("original", self.layout) as server:
+            if server and self.spec.benchmark and self.spec.benchmark.compare_original:
+                self._benchmark(server, "original")
+            if server and self.spec.evaluate and self.spec.evaluate.compare_original:
+                self._evaluate(server, "original")
+
+    def _compare_layout(self, layout: Layout) -> None:
+        if layout.gpus > len(self.gpus):
+            name = layout.describe().capitalize()
+            self._not_measured(f"{name} needs {layout.gpus} GPUs, and the worker has {len(self.gpus)}.")
+            return
+        with self._serve_comparison("quantized", layout) as server:
+            if server:
+                self._benchmark(server, "quantized")
+
+    def _benchmark(self, server: Server, subject: Subject) -> None:
+        assert self.spec.benchmark is not None
+        assert self.benchmark is not None
+        points = points_of(self.spec.benchmark)
+        for index, point in enumerate(points):
+            self.context.progress(f"Benchmarking the {subject} model: {point.describe()}", index, len(points))
+            row = load.measure(self.context, server, point)
+            row.subject, row.layout = subject, server.layout
+            if self.gpus:
+                row.tokens_per_second_per_gpu = round(row.tokens_per_second / server.layout.gpus, 1)
+            self.benchmark.rows.append(row)
+            self.context.report("benchmark", conclude(self.benchmark))
+
+    def _evaluate(self, server: Server, subject: Subject) -> None:
+        run_evaluation(self.context, server.base_url, server.api_key, SERVED_NAME, subject)
+
+    def _not_measured(self, reason: str) -> None:
+        self.context.warn(f"Not measured: {reason}")
+        if self.benchmark:
+            self.benchmark.not_measured.append(reason)
+            self.context.report("benchmark", conclude(self.benchmark))
+
+    def _runtime(self, server: Server) -> Runtime:
+        facts, version = read_facts(server.process.lines), server.version
+        published = build_serve_command(self.spec, self.context.plan, server.command.model)
+        verified = arithmetic_verified(self.context.plan.method, facts.kernels)
+        return Runtime(
+            engine="vllm",
+            engine_version=version,
+            gpu=self.gpus[0].name if self.gpus else None,
+            gpu_count=server.layout.gpus if self.gpus else 0,
+            dtype=facts.dtype,
+            kernel=", ".join(facts.kernels) or None,
+            verified=verified,
+            versions={"vllm": version, "quantkiln": app.__version__},
+            arguments=["serve", "CHECKPOINT", *server.command.arguments[2:]],
+            differences=server.command.differences_from(published, server.adaptation.reasons),
+            kv_cache_tokens=facts.kv_cache_tokens,
+            startup_seconds=server.startup_seconds,
+            notes=[_WEIGHTS_ONLY] if verified == "weights only" else [],
+        )
