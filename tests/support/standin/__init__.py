@@ -1,0 +1,1 @@
+"""A real worker whose steps are quick stand-ins. `python -m tests.support.standin --pool POOL` runs one."""
