@@ -41,6 +41,11 @@ def test_a_sound_checkpoint_of_another_plan(make_case, change):
     assert case.errors(promise=replace(promise_of(case), **change)) == {"plan_mismatch"}
 
 
+def test_a_composite_source_keeps_its_names_in_the_full_wrapper(make_case):
+    case = make_case(kind="vlm")
+    assert case.errors(promise=replace(promise_of(case), namespace=Namespace.WRAPPED)) == set()
+
+
 def test_experts_that_ended_up_excluded(make_case):
     case = make_case(kind="moe")
     promise = promise_of(case)

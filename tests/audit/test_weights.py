@@ -302,6 +302,16 @@ def test_dead_rows_heavy_tails_and_giant_weights_are_not_damage(make_case, store
     assert case.errors() == set()
 
 
+def test_error_that_a_massive_input_throws_along_a_row_is_not_damage(make_case):
+    case = make_case()
+    codes, _ = solve(case.weight_of(DOWN), 4)
+    random = np.random.default_rng(4)
+    moves = np.zeros(codes.shape)
+    moves[:, 7], moves[5] = random.normal(0, 2.5, 128), random.normal(0, 4, 256)
+    codes_of(case)[:] = pack((codes + moves.round()).clip(0, 15), 4)
+    assert case.errors() == set()
+
+
 def test_a_column_zeroed_for_want_of_input_is_a_warning(make_case):
     case = make_case()
     weight = case.weight_of(DOWN)

@@ -5,6 +5,9 @@ checkpoint that can exceed the row itself. But such error is unrelated to the we
 weights follow the source's with a slope of 1. Zeroed, swapped, rescaled and misread weights do not. The main test is
 therefore on the slope, over the module, each band of rows or columns, each row, column and group. A second test finds
 errors far beyond those of the same row and column.
+
+That second test gives way in *touchy* modules. Where one input is far larger than the rest, GPTQ multiplies its error
+into other columns, and a weight clipped there can throw its whole row off. The noisiest column shows how much.
 """
 
 from dataclasses import dataclass
@@ -19,6 +22,7 @@ SIGMAS = 7  # Chance alone does not get there in a billion groups.
 SLOPE_SLACK = 0.015
 LOST_SLOPE = 0.5  # The weights no longer follow the source's.
 EXCESS = 40  # Times the usual squared error, for a module, a row or a group.
+CALM_COLUMN = 0.17  # Squared steps. Rounding alone leaves up to 1/12.
 STRAY_STEPS = 4
 STRAY_SIGMAS = 12
 ROW_BAND = 32
@@ -42,6 +46,11 @@ def off_slope(
     return ~within
 
 
+def _touchiness(column_errors: Array, rows: int) -> float:
+    """The noisiest column's squared error, in units of what GPTQ leaves in a calm module."""
+    return max(1.0, float(column_errors.max()) / rows / CALM_COLUMN)
+
+
 class Inspector:
     """Judges one module from the sums of its panels."""
 
@@ -49,10 +58,11 @@ class Inspector:
         self._decoder, self._rounded = decoder, rounded
         self._grid = Grid.of(decoder.scheme)
         self._bands = np.zeros((4, decoder.groups))  # Σe², Σw², Σew and rounding noise, over all rows.
-        self._columns = np.zeros((3, decoder.columns))
+        self._columns = np.zeros((4, decoder.columns))
         self._strays: list[tuple[int, int, float]] = []
         self._local: Damage | None = None
         self._leeway = 0.0
+        self._row_errors = 0.0  # Each row's mean squared error in steps, added up.
 
     @property
     def squared_error(self) -> float:
@@ -71,12 +81,17 @@ class Inspector:
         self._bands[:3] += sums.groups[:3].sum(axis=1)
         self._bands[3] += noise.sum(axis=0)
         self._columns += sums.columns
+        touchiness = _touchiness(sums.columns[0], len(sums.steps))
         # One large weight may decide a slope, and be a few steps off.
         leeway = 2 * self._grid.steps * sums.steps**2
         self._leeway = max(self._leeway, float(leeway.max()))
-        if self._local is None:
-            self._local = self._in_rows(panel, sums, noise, leeway) or self._in_groups(panel, sums, steps, noise)
+        self._local = (
+            self._local
+            or self._in_rows(panel, sums, noise, leeway * touchiness**0.5, EXCESS * touchiness)
+            or self._in_groups(panel, sums, steps, noise, touchiness)
+        )
         row_error = sums.groups[0].sum(axis=1) / (sums.steps**2 * self._decoder.columns)
+        self._row_errors += float(row_error.sum())
         least = max(STRAY_STEPS, self._grid.steps / 4) ** 2
         stray = (sums.worst > least) & (sums.worst > 4**2 * row_error)
         self._strays += [
@@ -87,7 +102,7 @@ class Inspector:
     def differs_as_a_whole(self) -> bool:
         elements = self._decoder.rows * self._decoder.columns
         errors, weights, cross, noise = self._bands.sum(axis=1)
-        in_steps = self._columns[0].sum() / elements
+        in_steps = self._row_errors / self._decoder.rows
         return bool(off_slope(errors, weights, cross, noise, elements, self._leeway)) or not in_steps < EXCESS / 12
 
     def slope(self) -> float:
@@ -98,18 +113,18 @@ class Inspector:
 
     def dead_columns(self) -> Array:
         """GPTQ zeroes the columns whose input was always zero."""
-        errors, weights, cross = self._columns
+        errors, weights, cross, _ = self._columns
         telling = weights > self._decoder.rows / 2
         return np.flatnonzero(telling & (np.abs(errors + 2 * cross + weights) < 1e-4 * weights))
 
-    def _in_rows(self, panel: Panel, sums: Sums, noise: Array, leeway: Array) -> Damage | None:
+    def _in_rows(self, panel: Panel, sums: Sums, noise: Array, leeway: Array, limit: float) -> Damage | None:
         columns = self._decoder.columns
         errors, weights, cross = sums.groups[:3].sum(axis=2)
         noise = noise.sum(axis=1)
         wrong = off_slope(errors, weights, cross, noise, columns, leeway)
         excess = errors / (sums.steps**2 * (columns / 12))
-        if not excess.max() <= EXCESS:
-            wrong |= ~(excess <= EXCESS * max(1, np.median(excess)))
+        if not excess.max() <= limit:
+            wrong |= ~(excess <= limit * max(1, np.median(excess)))
         if wrong.any():
             return Damage("Whole rows", f"{wrong.sum()} from row {panel.first_row + wrong.argmax()}")
         starts = np.arange(0, len(errors), ROW_BAND)
@@ -119,7 +134,7 @@ class Inspector:
             return Damage("Whole rows", f"{ROW_BAND} from row {panel.first_row + starts[wrong.argmax()]}")
         return None
 
-    def _in_groups(self, panel: Panel, sums: Sums, steps: Array, noise: Array) -> Damage | None:
+    def _in_groups(self, panel: Panel, sums: Sums, steps: Array, noise: Array, touchiness: float) -> Damage | None:
         size = self._decoder.group_size
         errors, weights, cross, offsets = sums.groups
         # Only groups with more error than rounding leaves can be wrong, and in a sound module they are few.
@@ -128,7 +143,7 @@ class Inspector:
             return None
         row_noise = sums.steps**2 * np.float32(size / 12)
         error, weight, product, step, own_noise = errors[at], weights[at], cross[at], steps[at], noise[at]
-        leeway = 1.5 * step * np.minimum(np.sqrt(weight), step * self._grid.steps)
+        leeway = 1.5 * touchiness**0.5 * step * np.minimum(np.sqrt(weight), step * self._grid.steps)
         wrong = off_slope(error, weight, product, own_noise, size, leeway)
         if self._rounded:
             # No weight is over half a step off, unless a searched scale clipped it.
@@ -141,7 +156,7 @@ class Inspector:
         if (lost & (weight > 12 * row_noise[at[0]]) | (error > EXCESS * row_noise[at[0]])).any():
             in_column = np.median(errors / row_noise[:, None], axis=0)
             usual = np.maximum(row_noise[at[0]] * np.maximum(in_column[at[1]], 1), np.median(errors, axis=1)[at[0]])
-            wrong |= lost & (weight > 12 * usual) | (error > EXCESS * usual)
+            wrong |= lost & (weight > 12 * usual) | (error > EXCESS * touchiness * usual)
         if not wrong.any():
             return None
         first = wrong.argmax()
@@ -155,12 +170,13 @@ class Inspector:
 
     def _in_columns(self) -> Damage | None:
         rows = self._decoder.rows
-        errors, weights, cross = self._columns
+        errors, weights, cross, offsets = self._columns
         # Weights under a step or so round to zero, which bends the slope.
         telling = weights > rows / 2
         lost = (np.abs(cross) > LOST_SLOPE * weights) & off_slope(errors, weights, cross, rows / 12, rows)
-        # No input moves every row by most of its largest weight.
-        wrong = telling & lost | (errors > rows * max(STRAY_STEPS, 0.6 * self._grid.steps) ** 2)
+        # Quantization errs in both directions alike.
+        shifted = np.abs(offsets) > 2 * rows + SIGMAS * np.sqrt(np.abs(errors - offsets * offsets / rows))
+        wrong = telling & lost | shifted
         dead = self.dead_columns()
         span = _PACKED_COLUMNS - 1
         if not (dead[span:] - dead[: max(len(dead) - span, 0)] == span).any():
@@ -170,7 +186,9 @@ class Inspector:
     def _stray_weight(self) -> Damage | None:
         dead = set(self.dead_columns().tolist()) if self._strays else set()
         for row, column, error in self._strays:
-            usual = (self._columns[0, column] - error) / self._decoder.rows
-            if error > STRAY_SIGMAS**2 * usual and column not in dead:
+            others = self._columns[0].copy()
+            others[column] -= error
+            limit = STRAY_SIGMAS**2 * _touchiness(others, self._decoder.rows) * others[column] / self._decoder.rows
+            if error > limit and column not in dead:
                 return Damage("Single weights", f"row {row}, column {column}")
         return None

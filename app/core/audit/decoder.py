@@ -35,7 +35,7 @@ def unpack(packed: Array, bits: int, count: int) -> Array:
         fields = data
     elif bits == 4:
         spread = data.astype(np.uint16)
-        spread |= spread << 4
+        spread |= spread << np.uint16(4)
         spread &= 0x0F0F
         fields = spread.view(np.uint8)
     else:

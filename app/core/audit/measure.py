@@ -36,7 +36,7 @@ class Sums:
     """With w the source's weights and e = decoded - w: Σe², Σw², Σew and Σe along the first axis."""
 
     groups: Floats  # [4, rows, groups]
-    columns: Floats  # [3, columns], each row counted in its own steps.
+    columns: Floats  # [4, columns], each row counted in its own steps.
     steps: Floats  # [rows]. The step that each row's largest source weight calls for.
     worst: Floats  # [rows]. Each row's largest error, squared, in steps.
     worst_column: Array  # [rows]
@@ -53,7 +53,7 @@ class Meter:
         rows, columns = len(panel.codes), self._linear.columns
         sums = Sums(
             groups=np.empty((4, rows, self._decoder.groups), np.float32),
-            columns=np.zeros((3, columns), np.float32),
+            columns=np.zeros((4, columns), np.float32),
             steps=np.empty(rows, np.float32),
             worst=np.empty(rows, np.float32),
             worst_column=np.empty(rows, np.intp),
@@ -72,8 +72,10 @@ class Meter:
             where = planes[:2].argmax(axis=2)  # Twice as fast as `max`.
             worst, largest = planes[_FIRST_TWO, np.arange(len(weights)), where]
             steps = np.maximum(np.sqrt(largest) / self._grid.steps, least[block], out=sums.steps[block])
-            per_step = 1 / (steps * steps)
-            np.add(sums.columns, per_step @ planes[:3], out=sums.columns)
+            # A row that is over a step off throughout must not drown the others.
+            per_step = 1 / np.maximum(steps * steps, sums.groups[0, block].sum(axis=1) / columns)
+            sums.columns[:3] += per_step @ planes[:3]
+            sums.columns[3] += np.sqrt(per_step) @ errors
             sums.worst[block], sums.worst_column[block] = worst * per_step, where[0]
         return sums
 
@@ -98,7 +100,7 @@ class Meter:
             return np.maximum(np.abs(panel.scales).max(axis=1), SMALLEST_STEP, dtype=np.float32)
         return np.full(len(panel.codes), SMALLEST_STEP, np.float32)
 
-    def _original(self, panel: Panel, block: slice) -> Floats:
+    def _original(self, panel: Panel, block: slice) -> Array:
         linear = self._linear
         first = linear.offset + (panel.first_row + block.start) * linear.columns
         count = (block.stop - block.start) * linear.columns

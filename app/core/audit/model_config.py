@@ -21,7 +21,7 @@ _ESSENTIAL = re.compile(
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -77,7 +77,7 @@ def as_set(ids: Any) -> set[str]:
 
 def _normalised(config: dict[str, Any]) -> dict[str, Any]:
     """Flat, and with the spellings of transformers 4 turned into those of 5."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in flatten(config).items():
         if "quantization_config" in key:
             continue

@@ -5,11 +5,11 @@ from app.core.model.anatomy import Anatomy
 from app.core.model.naming import Namespace, Naming
 
 
-def infer_naming(source: Anatomy, checkpoint: Anatomy, findings: Findings) -> Naming:
+def infer_naming(source: Anatomy, checkpoint: Anatomy, findings: Findings, lent: bool = False) -> Naming:
     """The namespace that explains most of the names. The config's class must go with it."""
     fitting = [Namespace.WRAPPED if checkpoint.composite else Namespace.TEXT]
     if source.composite == checkpoint.composite:
-        fitting.insert(0, Namespace.SOURCE)
+        fitting.insert(1 if lent else 0, Namespace.SOURCE)  # The first wins a tie, and only a wrapper borrows.
     stems = {name.rpartition(".")[0] for name in checkpoint.roles}
 
     def explained(namespace: Namespace) -> int:

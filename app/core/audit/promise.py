@@ -6,7 +6,7 @@ from app.core.audit.accounting import Ledger
 from app.core.audit.findings import Findings
 from app.core.audit.modules import Packed
 from app.core.audit.scheme import Scheme
-from app.core.model.naming import Namespace
+from app.core.model.naming import Namespace, Naming
 from app.core.plan.types import WeightFormat
 from app.core.spec.recipe import NVFP4_GROUP_SIZE, Gptq, Method
 
@@ -31,7 +31,7 @@ class Promise:
 
 
 def check_promise(
-    promise: Promise, ledger: Ledger, packed: list[Packed], namespace: Namespace, size: int, findings: Findings
+    promise: Promise, ledger: Ledger, packed: list[Packed], naming: Naming, size: int, findings: Findings
 ) -> None:
     quantized = {module.source.name for module in ledger.modules if module.parts}
     for name in promise.modules - quantized:
@@ -45,7 +45,10 @@ def check_promise(
         if item.scheme != scheme:
             summary = f"The plan asked for {scheme}, but modules are stored otherwise"
             findings.add_tensor("plan_mismatch", summary, item.module.saved.name, str(item.scheme))
-    if namespace is not promise.namespace:
-        findings.add("plan_mismatch", f"The plan asked for `{promise.namespace}` names, but they are `{namespace}`.")
+    # A composite source's own names are the wrapped ones, so compare the names and not their labels.
+    planned = Naming(naming.source, promise.namespace)
+    if any(planned.rename(item.source.name, item.source.role) != item.saved.name for item in ledger.modules):
+        message = f"The plan asked for `{promise.namespace}` names, but they are `{naming.namespace}`."
+        findings.add("plan_mismatch", message)
     if abs(size - promise.output_bytes) > SIZE_TOLERANCE * promise.output_bytes:
         findings.add("plan_mismatch", f"The tensors take {size:,} bytes, and the plan said {promise.output_bytes:,}.")

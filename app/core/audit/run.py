@@ -88,14 +88,15 @@ def _audit(
     if config is None:
         return
     saved = dissect(checkpoint.files)
-    naming = infer_naming(dissect(source.files), saved, findings)
+    naming = infer_naming(dissect(source.files), saved, findings, lent=wrapper is not None)
     contents = Contents(naming, [], dissect(wrapper.files) if wrapper else None)
     check_model_config(contents, saved, findings)
-    SideFiles(checkpoint.folder, checkpoint.files, findings).check(contents, source.folder, wrapper and wrapper.folder)
+    side_files = SideFiles(checkpoint.folder, checkpoint.files, findings)
+    side_files.check(contents, source.folder, wrapper.folder if wrapper else None)
     ledger = Accountant(naming, saved, contents.wrapper, findings).account(config.has_cache_scales)
     packed = _with_float_source(check_modules(ledger, config, findings), source, findings)
     if promise:
-        check_promise(promise, ledger, packed, naming.namespace, report.checkpoint_bytes, findings)
+        check_promise(promise, ledger, packed, naming, report.checkpoint_bytes, findings)
 
     check_additions(ledger, checkpoint, findings)
     results = _read_everything(ledger, packed, checkpoint, source, wrapper, progress, findings)
