@@ -20,6 +20,10 @@ _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}|[a-z][\x82-\x
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
+FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
+"""A line that opens or closes a Markdown code block, as is left around data pasted from a chat or a README."""
+
+
 class UndecodableError(ValueError):
     """Says why the bytes are not text, and on which line."""
 

@@ -28,7 +28,8 @@ def fenced(language: str, content: str) -> str:
 
 
 def bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
+    # An item that starts with `1.` would open a list of its own.
+    return "\n".join("- " + re.sub(r"^(\d+)([.)])", r"\1\\\2", item) for item in items)
 
 
 def table(rows: Sequence[Mapping[str, str | None]]) -> str:

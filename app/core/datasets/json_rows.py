@@ -8,22 +8,25 @@ from typing import Any, TextIO
 from app.core.datasets.limits import MAX_ROW_CHARACTERS, dataset_error, row_too_large
 from app.core.datasets.rows import Row, names_known_columns
 from app.core.datasets.samples import is_message
+from app.core.encoding import FENCE
 from app.core.errors import QuantkilnError
 
 _CHUNK_CHARACTERS = 2**20
-# Between rows, a comma too many or too few and a comment line cannot change what is meant.
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//)[^\n]*(?:\n|\Z))*+")
+# Between rows, a comma too many or too few, a comment and a Markdown fence cannot change what is meant.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*(?:\n|\Z))*+")
 _OPENING = re.compile(r"""\{\s*(?:["'][^\n]*?["']\s*:|\})|\[\s*(?:\{|\[\s*\{|"|\]\s*\Z)""")
-_STRING_LINE = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_STRING_LINE = re.compile(r'"(?:[^"\\]|\\["\\/bfnrtu])*+"')
 _ARRAY_OF_ROWS = re.compile(r'\[(?!\s*\{\s*"(?:role|from|content|value)"\s*:)', re.IGNORECASE)
 
 
 def looks_like_json(head: str, named_json: bool) -> bool:
-    lines = [line.strip() for line in head.split("\n")[:8] if line.strip()]
+    lines = [line.strip() for line in head[_skip(head, 0) :].split("\n")[:8] if line.strip()]
     if _OPENING.match(head, _skip(head, 0)):
         return True
     if not lines or names_known_columns([lines[0].strip('"')], None):
         return False
+    if all(_STRING_LINE.fullmatch(line) or FENCE.fullmatch(line) for line in lines):
+        return True
     # An object below a title is still JSON, so that the title is reported and the markup is not taken for prose.
     return named_json and (bool(_STRING_LINE.fullmatch(lines[0])) or any(line[0] in "{[" for line in lines))
 

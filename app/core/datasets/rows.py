@@ -27,6 +27,7 @@ _LABEL_COLUMN = re.compile(r"(.*_)?(id|uuid|url|label|source|category|lang|langu
 _NUMBER = re.compile(r"[\d\s.,:/+-]*")
 _STORED_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _MAX_LITERAL_CHARACTERS = 2**20
+_SHORTEST_PROSE = 24  # Characters. Beside a longer cell, a shorter one is a label.
 
 _column_name = functools.lru_cache(maxsize=1024)(plain_name)
 
@@ -113,8 +114,9 @@ def _found_layout(fields: dict[str, Any], previous: _Layout | None, place: str) 
             f"has {some_of(fields, 6)}, but the rows before it have `{'` and `'.join(previous.columns)}`"
         )
     candidates = [name for name, value in filled.items() if _may_be_sample(name, value)]
-    if len(candidates) == 1:
-        return _Layout("text", (candidates[0],))
+    prose = [name for name in candidates if len(str(filled[name])) >= _SHORTEST_PROSE]
+    if len(prose or candidates) == 1:
+        return _Layout("text", tuple(prose or candidates))
     message = f"It is not clear which column of {place} holds the text: {some_of(candidates or fields, 12)}."
     hint = "Name one in `calibration.column`, or rename it to `text` or `messages`."
     raise QuantkilnError("ambiguous_column", message, hint, "calibration.column")

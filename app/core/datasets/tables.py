@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from app.core.datasets.limits import MAX_ROW_CHARACTERS, dataset_error
 from app.core.datasets.rows import Row, names_known_columns
 from app.core.datasets.samples import plain_name
+from app.core.encoding import FENCE
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # A table of one column, in which a comma is only a comma.
@@ -44,7 +45,8 @@ def find_table(head: str, column: str | None, named_table: bool) -> Table | None
             regular = widths.count(len(cells)) >= 0.8 * len(widths)
             known = names_known_columns(names, column)
             if len(cells) == 1:
-                is_header = known and (named_table or index == 0)
+                is_label = index == 0 and bool(_IDENTIFIER.fullmatch(cells[0]))
+                is_header = (known and (named_table or index == 0)) or (named_table and is_label)
             elif known:
                 is_header = named_table or regular
             elif named_table:
@@ -83,7 +85,8 @@ def read_table_rows(lines: Iterable[str], table: Table) -> Iterator[Row]:
                 message = f"Line {line:,} has {len(cells)} cells, but the header has {width}."
                 hint = f"Put double quotes around each cell that holds {table.delimiter!r}."
                 raise dataset_error("invalid_table", message, hint)
-            if [plain_name(cell[:64]) for cell in cells] != names:  # Joined files repeat the header.
+            is_fence = len(cells) == 1 and FENCE.fullmatch(cells[0])
+            if not is_fence and [plain_name(cell[:64]) for cell in cells] != names:  # Joined files repeat the header.
                 yield f"line {line:,}", dict(itertools.zip_longest(names[:width], cells[:width]))
             line = table.header_line + reader.line_num
     except csv.Error as error:
@@ -102,7 +105,7 @@ def _first_rows(head: str, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
     for cells in reader:
-        if any(cell.strip() for cell in cells):
+        if any(cell.strip() for cell in cells) and not FENCE.fullmatch(cells[0]):
             rows.append((line, cells))
         if len(rows) == _TITLE_ROWS + _ROWS_COMPARED:
             break

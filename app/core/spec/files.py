@@ -1,13 +1,14 @@
 """Specs as people write them: JSON or YAML, from any editor."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from app.core.encoding import UndecodableError, detect_encoding
+from app.core.encoding import FENCE, UndecodableError, detect_encoding
 from app.core.errors import InvalidSpecError, Problem
 from app.core.spec.job import Spec
 from app.core.spec.parsing import parse_spec
@@ -23,12 +24,15 @@ _TAG = "tag:yaml.org,2002:"
 # What is typed here is the value: as numbers, `0.30` and `0123456` would lose their zeros.
 _VERBATIM = {
     "model", "revision", "wrapper_from", "serve.vllm_version", "calibration.dataset", "calibration.config",
-    "calibration.split", "calibration.column", "modules.ignore", "evaluate.modes.name",
+    "calibration.split", "calibration.column", "modules.ignore", "evaluate.modes.name", "publish.repo",
 }  # fmt: skip
 # YAML 1.2's scalars, which are also JSON's. In PyYAML's 1.1, `010` is 8, `1:30` is 90 and `1e-3` is a string.
 _INTEGER = re.compile(r"[-+]?[0-9]{1,64}")
-_FLOAT = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
+_FLOAT = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"|\t|(?<!\S)//[^\n]*')
+_JSON_START = re.compile(r"(?:\s|//[^\n]*)*+\{")
+# pydantic reads a quoted number as a number, except in these fields, which are choices.
+_NUMERIC_CHOICES = {"method.bits", "method.group_size"}
 _RELATIVE = ("./", "../", "~")
 
 
@@ -81,7 +85,8 @@ def _as_text(raw: bytes) -> str:
     except UndecodableError as error:
         raise _refusal("invalid_encoding", f"The spec's {error}.", "Save it as UTF-8 text.") from None
     text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
-    if text.lstrip().startswith("{"):
+    text = FENCE.sub("", text)
+    if _JSON_START.match(text):
         return _JSON_TOKEN.sub(_json_token_as_yaml, text)
     # Web pages indent with no-break spaces. Tabs can be read as indentation unless spaces are used for it too.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)[\t\xa0]+", lambda gap: " " * len(gap[0]), text)
@@ -130,7 +135,7 @@ def _syntax_error(text: str, error: yaml.MarkedYAMLError) -> InvalidSpecError:
         reason, hint = "it has a tab where other lines have spaces", "Indent with spaces only."
     elif "escape" in reason:
         hint = "Double each backslash, or in YAML use single quotes."
-    language = "JSON" if text.lstrip().startswith("{") else "YAML"
+    language = "JSON" if _JSON_START.match(text) else "YAML"
     return _refusal("invalid_syntax", f"Line {line} is not valid {language}: {reason}.", hint)
 
 
@@ -152,7 +157,10 @@ class _Builder:
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*path, str(index)), depth + 1) for index, item in enumerate(node.value)]
-        return _scalar(node, ".".join(part for part in path if not part.isdigit()) in _VERBATIM)
+        field = ".".join(part for part in path if not part.isdigit())
+        if field in _NUMERIC_CHOICES and _INTEGER.fullmatch(node.value):
+            return int(node.value)
+        return _scalar(node, field in _VERBATIM)
 
     def with_line(self, problem: Problem) -> Problem:
         field = problem.field or ""
@@ -201,7 +209,7 @@ def _scalar(node: yaml.Node, verbatim: bool) -> Any:
         return text.lower() in ("yes", "on")
     if _INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if len(text) <= 64 and _FLOAT.fullmatch(text) else text
+    return float(text) if len(text) <= 64 and _FLOAT.fullmatch(text) and math.isfinite(float(text)) else text
 
 
 def _line(node: yaml.Node) -> int:

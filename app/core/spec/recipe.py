@@ -1,8 +1,9 @@
 """The parts of a spec that decide the checkpoint's bytes."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from app.core.spec.base import Section
 
@@ -18,10 +19,18 @@ class Gptq(Section):
 
     type: Literal["gptq"] = "gptq"
     bits: Literal[4, 8] = 4
+    format: Literal["gptq", "compressed-tensors"] | None = None
+    """How the integers are stored. Unset: `gptq`, except with llm-compressor, which writes only its own."""
     group_size: Literal[32, 64, 128] | None = None
     """Input columns that share a scale. Unset: the largest that divides every width."""
     qep: bool = False
-    """Quantization error propagation. Needs the stream backend."""
+    """Shift each weight to make up for the error that earlier layers put into its input. Stream backend only."""
+    qep_alpha: float = Field(default=0.5, gt=0, le=1)
+    """How much of that error QEP makes up for."""
+    scale_search: bool | None = None
+    """Clip each group where that lowers its error. Stream backend only; there, unset means on."""
+    act_order: bool | None = None
+    """Solve the busiest inputs first, keeping groups in place. Stream backend only; there, unset means on."""
 
 
 class Nvfp4(Section):
@@ -53,3 +62,9 @@ class Calibration(Section):
     max_length: int = Field(default=1024, ge=16, le=131_072)
     """Tokens in each sample."""
     seed: int = Field(default=0, ge=0, lt=2**32)
+
+    @field_validator("dataset")
+    @classmethod
+    def _accept_hub_url(cls, dataset: str) -> str:
+        page = re.fullmatch(r"(?:https?://)?(?:huggingface\.co|hf\.co)/datasets/([\w.-]+/[\w.-]+)/?", dataset.strip())
+        return page[1] if page else dataset.strip()

@@ -51,15 +51,12 @@ class Generator:
     def answers(
         self, tasks: Sequence[Task], mode: Mode, max_tokens: int, seed: int, on_answer: Callable[[int], None]
     ) -> list[Answer]:
+        """httpx's errors are left to the caller, which has the server's log to explain them with."""
         sampling = {"temperature": mode.temperature, "top_p": mode.top_p, "max_tokens": max_tokens, "seed": seed}
         try:
             return asyncio.run(self._answer_all(tasks, mode, sampling, on_answer))
         except ExceptionGroup as failures:
-            error = failures.exceptions[0]
-            if isinstance(error, httpx.HTTPError):
-                message = f"vLLM dropped the connection during the coding tasks: {error!r}."
-                raise QuantkilnError("evaluation_interrupted", message, _LOG_HINT) from error
-            raise error from None
+            raise failures.exceptions[0] from None
 
     async def _answer_all(
         self, tasks: Sequence[Task], mode: Mode, sampling: dict[str, Any], on_answer: Callable[[int], None]
@@ -89,8 +86,7 @@ class Generator:
     async def _watch(self) -> None:
         while (left := self._last_heard + self._server.stall_seconds - time.monotonic()) > 0:
             await asyncio.sleep(left)
-        message = f"vLLM sent no token for {self._server.stall_seconds:g} s during the coding tasks."
-        raise QuantkilnError("evaluation_interrupted", message, _LOG_HINT)
+        raise httpx.ReadTimeout(f"vLLM sent no token for {self._server.stall_seconds:g} s.")
 
     async def _answer(self, client: httpx.AsyncClient, task: Task, mode: Mode, sampling: dict[str, Any]) -> Answer:
         chat = self.chat

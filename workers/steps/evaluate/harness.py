@@ -25,14 +25,17 @@ def main() -> None:
     sys.modules["datasets"] = types.SimpleNamespace(load_dataset=None)  # type: ignore[assignment]
     sys.modules["psutil"] = types.ModuleType("psutil")
     import evalplus.eval
+    import evalplus.sanitize
     from evalplus.eval._special_oracle import MBPP_OUTPUT_NOT_NONE_TASKS
     from evalplus.gen.util import trusted_exec
-    from evalplus.sanitize import sanitize
 
     # The sandbox already limits memory and has no folder to write to, and the guard fails when it is set up twice.
     evalplus.eval.reliability_guard = functools.cache(evalplus.eval.reliability_guard)
     evalplus.eval.query_maximum_memory_bytes = lambda: None
     evalplus.eval.create_tempdir = contextlib.nullcontext
+    # Its sanitizer drops a function with no `return`, and so the generator in Mbpp/630's own solution.
+    returns = evalplus.sanitize.has_return_statement
+    evalplus.sanitize.has_return_statement = lambda function: returns(function) or b"yield" in function.text
 
     dataset, problem, answer = pickle.load(sys.stdin.buffer)
     entry_point = problem["entry_point"]
@@ -47,7 +50,7 @@ def main() -> None:
         for name in TEST_SETS
     ]
     print(READY)
-    code = sanitize(_around_definition(answer, entry_point), entry_point)
+    code = evalplus.sanitize.sanitize(_around_definition(answer, entry_point), entry_point)
     for name, (expected, seconds) in zip(TEST_SETS, references, strict=True):
         if not _passes(dataset, problem, code, problem[f"{name}_input"], expected, seconds):
             return

@@ -1,37 +1,38 @@
 """A Hub data set, pinned to a commit and streamed only as far as calibration needs."""
 
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from app.core.datasets.documents import CHARACTERS_PER_TOKEN, documents_in
 from app.core.datasets.limits import dataset_error
 from app.core.datasets.rows import samples_in
 from app.core.datasets.samples import Sample, text_of
 from app.core.errors import QuantkilnError
+from app.core.hub_errors import call_hub
 from app.core.spec.recipe import Calibration
 from app.core.text import some_of
 
 # These have several configs and no default, and people name them without one.
 _USUAL_CONFIGS = {"allenai/c4": "en", "neuralmagic/calibration": "LLM", "salesforce/wikitext": "wikitext-2-raw-v1"}
-_URL_PREFIX = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/datasets/")
 # Documents are drawn from the start of the stream: this many times the text wanted, and never less than the minimum.
 _WINDOW_FACTOR = 4
 _MIN_WINDOW_CHARACTERS = 16_000_000
 _MAX_ROWS = 2_000_000  # Ends a stream of blank or repeated rows.
+
+_Answer = TypeVar("_Answer")
 
 
 class HubDataset:
     def __init__(self, calibration: Calibration) -> None:
         from huggingface_hub import HfApi
 
-        self.name = "/".join(_URL_PREFIX.sub("", calibration.dataset.strip()).split("/")[:2])
+        self.name = calibration.dataset
         with self._explained():
-            info = HfApi().dataset_info(self.name, expand=["sha"], timeout=60)
+            info = self._ask(lambda: HfApi().dataset_info(self.name, expand=["sha"], timeout=60))
             self.name, self.commit = info.id, info.sha
-            builder = self._builder(calibration.config or _USUAL_CONFIGS.get(self.name.lower()))
+            builder = self._ask(lambda: self._builder(calibration.config or _USUAL_CONFIGS.get(self.name.lower())))
             splits = builder.as_streaming_dataset()
         self.config: str = builder.config.name
         self.split = self._choose_split([str(name) for name in splits], calibration.split)
@@ -52,9 +53,13 @@ class HubDataset:
                 remaining -= len(text_of(self._read[index]))
                 yield self._read[index]
 
+    def _ask(self, call: Callable[[], _Answer]) -> _Answer:
+        return call_hub(call, self.name, "calibration.dataset", kind="dataset")
+
     def _builder(self, config: str | None) -> Any:
         import datasets
 
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # A request to a host other than the Hub.
         try:
             return datasets.load_dataset_builder(self.name, config, revision=self.commit)
         except ValueError:
@@ -78,19 +83,11 @@ class HubDataset:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
         try:
             yield
         except (QuantkilnError, MemoryError, ImportError):
             raise
         except Exception as error:  # datasets passes on whatever its HTTP client and file readers raise.
             reason = str(error).strip().partition("\n")[0].rstrip(".")[:300]
-            if isinstance(error, errors.GatedRepoError) or "gated dataset" in reason:
-                hint = "Accept its terms on the Hub, and give the workers that account's token as HF_TOKEN."
-                raise dataset_error("dataset_gated", f"The data set {self.name} is gated.", hint) from error
-            if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-                hint = "Check the name. A private data set needs HF_TOKEN, and a file needs its absolute path."
-                raise dataset_error("dataset_not_found", f"The Hub has no data set {self.name}.", hint) from error
             hint = "Retry if the Hub was out of reach. Otherwise upload the text as a file, or use `builtin:python`."
             raise dataset_error("dataset_unavailable", f"{self.name} cannot be streamed: {reason}.", hint) from error
