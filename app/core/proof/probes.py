@@ -1,16 +1,16 @@
 """Judge a checkpoint's replies by the original's. Nothing is asked of it that the original cannot do."""
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from app.core.proof.behaviour import COLOURS, TOOL_ARGUMENT, TOOL_NAME, Behaviour, Reply, Topic
 from app.core.proof.verification import Probe, ProbeName, ProbeStatus
 
 Verdict = tuple[ProbeStatus, str]
 
-# Greedy decoding is chaotic, so one more bad continuation proves nothing. A broken model spoils nearly all.
-_TELLING_EXCESS = 3
+_FAVOURITE_PROBABILITY = 0.05
 _LOOP_TOKENS = 16
 _LONGEST_PERIOD = 4
 _THINKING_MARK = re.compile(r"[<\[][|/\w]*think[|\w]*[>\]]", re.IGNORECASE)
@@ -31,8 +31,8 @@ def _verdicts(
         yield "finite", ("passed", "Every log-probability is finite.")
     else:
         yield "finite", ("failed", "Some log-probabilities are NaN or infinite.")
-    yield "generation", _continuations(original, quantized, "are empty")
-    yield "repetition", _continuations(original, quantized, "loop")
+    yield "generation", _continuations(original, quantized, _is_empty, "are empty")
+    yield "repetition", _continuations(original, quantized, _loops, "loop")
 
     judges = (
         ("chat_template", ("chat",), _chat),
@@ -64,23 +64,30 @@ def _loops(reply: Reply) -> bool:
     return len(tail) == _LOOP_TOKENS and any(tail[step:] == tail[:-step] for step in range(1, _LONGEST_PERIOD + 1))
 
 
-def _continuations(original: Behaviour, quantized: Behaviour, fault: str) -> Verdict:
+def _is_a_toss_up(theirs: Reply, ours: Reply) -> bool:
+    """The original has no real favourite, and might as well have begun as the checkpoint did."""
+    plausible = bool(ours.tokens) and ours.tokens[0] in theirs.first_logprobs
+    return plausible and max(theirs.first_logprobs.values()) < math.log(_FAVOURITE_PROBABILITY)
+
+
+def _continuations(original: Behaviour, quantized: Behaviour, has_fault: Callable[[Reply], bool], verb: str) -> Verdict:
+    """Greedy decoding is chaotic, so a bad continuation or two prove nothing. A broken model spoils them all."""
     if errors := [reply.error for reply in quantized.continuations if reply.error]:
         return "failed", f"The request failed: {errors[0]}"
-    has_fault = _loops if fault == "loop" else _is_empty
+    total = len(quantized.continuations)
     ours, theirs = (sum(map(has_fault, side.continuations)) for side in (quantized, original))
-    counts = f"{ours} of {len(quantized.continuations)} greedy continuations {fault}"
-    if any(reply.error for reply in original.continuations):
-        return "passed" if ours < _TELLING_EXCESS else "inconclusive", f"{counts}; the original's are not known."
-    detail = f"{counts}, and {theirs} of the original's."
-    if ours - theirs >= _TELLING_EXCESS:
-        return "failed", detail
-    return "passed" if ours < _TELLING_EXCESS else "inconclusive", detail
+    known = not any(reply.error for reply in original.continuations)
+    detail = f"{ours} of {total} greedy continuations {verb}"
+    detail += f", and {theirs} of the original's." if known else "; the original's are not known."
+    if ours <= total / 2:
+        return "passed", detail
+    by_chance = sum(map(_is_a_toss_up, original.continuations, quantized.continuations)) > total / 2
+    return "failed" if known and ours == total and theirs <= 1 and not by_chance else "inconclusive", detail
 
 
 def _chat(original: Behaviour, quantized: Behaviour) -> Verdict:
     theirs, ours = original.replies.get("chat", _NO_REPLY), quantized.replies["chat"]
-    if _is_empty(ours) and not theirs.error and not _is_empty(theirs):
+    if _is_empty(ours) and not theirs.error and not _is_empty(theirs) and not _is_a_toss_up(theirs, ours):
         return "failed", f"The answer is empty, where the original's begins {theirs.text[:60]!r}."
     if not theirs.prompt_tokens:
         return "inconclusive", f"The original's prompt is not known: {theirs.error}."

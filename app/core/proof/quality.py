@@ -75,7 +75,7 @@ def compare(original: Scores, quantized: Scores, tokens: Tokens) -> Quality:
     quality.perplexity_ratio = round(float(np.exp(gaps.mean())), 4)
     quality.perplexity_ratio_interval = (round(float(low), 4), round(float(high), 4))
     quality.top1_agreement = round(_top1_agreement(original, quantized), 4)
-    quality.kl_divergence = round(float(np.mean([_kl(original, quantized, targets, i) for i in range(samples)])), 5)
+    quality.kl_divergence = round(float(np.mean([_kl(original, quantized, targets, i) for i in range(samples)])), 6)
     quality.kl_method = KL_METHOD
     return quality
 

@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,12 +80,10 @@ def serving(context: StepContext, model: Path, layout: Layout, parsers: bool) ->
     stall_seconds = deadlines.stall_timeout_seconds
     # No connection is kept: one that the server closes while idle would look like a crash.
     limits = httpx.Limits(max_keepalive_connections=0)
-    with (
-        # vLLM's sockets go here, and a socket's path must stay under 108 bytes.
-        tempfile.TemporaryDirectory(prefix="vllm-", dir=None if len(tempfile.gettempdir()) < 40 else "/tmp") as sockets,
-        httpx.Client(base_url=base_url, headers=headers, timeout=stall_seconds, limits=limits, trust_env=False) as http,
-    ):
-        variables = command.environment | {"VLLM_API_KEY": api_key, "VLLM_RPC_BASE_PATH": sockets}
+    with httpx.Client(
+        base_url=base_url, headers=headers, timeout=stall_seconds, limits=limits, trust_env=False
+    ) as http:
+        variables = command.environment | {"VLLM_API_KEY": api_key}
         process = VllmProcess([*request.vllm, *command.arguments], variables, context.folder)
         server = Server(
             request.vllm, model, layout, adaptation, command, process, http, base_url, api_key, stall_seconds
