@@ -15,6 +15,9 @@ demo up: export QUANTKILN_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
 endif
 endif
 
+# uv installs no bytecode, and without a cache every step would compile torch from source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo up install install-tests test test-quick lint format lock
 
 demo: install $(DEMO_VLLM)

@@ -73,6 +73,7 @@ class StepRequest(BaseModel):
     workspace: Workspace
     gpus: list[Gpu] = []
     dataset_file: Path | None = None  # The calibration file on this machine, when the spec names an upload or a path.
+    resume_folder: Path | None = None  # Outlives a failed attempt at this build. On the workspace's file system.
     vllm: list[str] | None = None  # The command that `serve` is appended to.
     reports: Reports = {}  # From the job's earlier steps.
 

@@ -3,6 +3,7 @@
 import errno
 import logging
 import re
+import shutil
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,12 @@ from app.core.protocol import StepRequest, Workspace
 from app.services.context import Service
 from app.services.leases import Lease, Outcome, StoredFiles
 from app.services.planning import DATASET_FIELD, is_upload
+from app.services.reuse import build_key
 from app.services.workers import LiveWorker
 from workers.runtime.child import DISK_FULL, Launch, run_child
 from workers.runtime.environment import secrets_of, step_environment
-from workers.runtime.locks import attempt_folder
 from workers.runtime.reporter import Reporter
+from workers.runtime.scratch import Held, attempt_folder, resume_folder
 from workers.runtime.transfer import Transfer
 from workers.steps.catalog import AUDIT, Step
 
@@ -50,19 +52,30 @@ class Attempt:
         self._reporter = Reporter(host.service, lease, [*names, "upload"] if self._builds else ["download", *names])
         self._transfer = Transfer(host.service.store, self._reporter, self._check_wanted, self._settings.retry_seconds)
         self._reports = dict(lease.reports)
+        self._resume_folder = (
+            self._settings.scratch / "resume" / build_key(lease.spec, lease.plan, lease.dataset_digest)
+        )
+        self._resume: Held | None = None
 
     def run(self, worker: LiveWorker) -> bool:
         """Returns whether the database accepted the outcome."""
         with self._reporter, ExitStack() as cleanup:
             outcome = self._outcome(cleanup)
+        if outcome.stored or self._reporter.unwanted.is_set():
+            shutil.rmtree(self._resume_folder, ignore_errors=True)
+            if self._resume and (outcome.stored or self._reporter.cancelled):
+                self._resume.keep = False
         return self._reporter.commit(worker, outcome, self._host.stopping)
 
     def _outcome(self, cleanup: ExitStack) -> Outcome:
         try:
-            name = f"{self._lease.job_id}-{self._lease.run_id}"
-            folder, lock = cleanup.enter_context(attempt_folder(self._settings.scratch, name))
-            self._locks.append(lock)
-            error, stored = self._work(Workspace(folder))
+            lease, scratch = self._lease, self._settings.scratch
+            own = cleanup.enter_context(attempt_folder(scratch, f"{lease.job_id}-{lease.run_id}"))
+            if self._builds:
+                name = lease.build_key if lease.spec.reuse else lease.job_id
+                self._resume = cleanup.enter_context(resume_folder(scratch, name))
+            self._locks += [held.lock for held in (own, self._resume) if held]
+            error, stored = self._work(Workspace(own.folder))
             return Outcome(self._reports, error, stored)
         except _InterruptedError:
             return Outcome(self._reports, interrupted=True)
@@ -85,9 +98,8 @@ class Attempt:
         dataset_file = self._dataset_file(workspace) if self._builds else None
         error = None
         for index, step in enumerate(self._steps):
-            if error := self._run_step(
-                step, workspace, workspace.root / "steps" / f"{index}-{step.name}", dataset_file
-            ):
+            folder = workspace.root / "steps" / f"{index}-{step.name}"
+            if error := self._run_step(step, workspace, folder, dataset_file):
                 if step.name != AUDIT.name:  # What fails its audit is still kept, to be looked into.
                     return error, None
                 break
@@ -105,6 +117,8 @@ class Attempt:
             workspace=workspace,
             gpus=lease.gpus,
             dataset_file=dataset_file,
+            resume_folder=self._resume_folder,
+            resume_folder=self._resume.folder / "saved" if self._resume else None,
             vllm=self._host.vllm,
             reports=self._reports,
         )

@@ -15,6 +15,7 @@ FUSED_GROUPS: dict[str, tuple[str, ...]] = {
 }
 # Tensor parallelism splits the input of these, and the output of every other projection.
 ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "dense", "dense_4h_to_h", "fc2", "output_linear"})
+_LIBRARIES: tuple[Backend, ...] = ("gptqmodel", "llmcompressor")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Family:
     wrapper: Wrapper | None = None
     fused_experts: FusedExperts = FusedExperts()
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    gptq_backends: tuple[Backend, ...] = ("gptqmodel", "llmcompressor")  # The first is what `auto` picks.
+    backends: tuple[Backend, ...] = ("stream", *_LIBRARIES)  # `auto` picks the first that can do what is asked.
     min_vllm: str = "0.10"
     float16_safe: bool = True
     tool_call_parser: str | None = None
@@ -86,7 +87,7 @@ def _qwen3(name: str, model_type: str) -> Family:
     )
 
 
-GENERIC = Family("generic", (), gptq_backends=("llmcompressor", "gptqmodel"))
+GENERIC = Family("generic", (), backends=("llmcompressor", "gptqmodel"))
 FAMILIES = (
     _qwen3_5("Qwen3.5/3.6", "qwen3_5", "Qwen3_5"),
     _qwen3_5("Qwen3.5/3.6 MoE", "qwen3_5_moe", "Qwen3_5Moe"),
@@ -104,18 +105,24 @@ FAMILIES = (
     ),
     Family("Llama", ("llama",)),
     Family("Mistral", ("mistral",)),
-    Family("Mixtral", ("mixtral",), expert_projections=("w1", "w3", "w2")),
-    Family("Gemma", ("gemma",)),
-    Family("Gemma 2", ("gemma2",), float16_safe=False),
-    Family("Gemma 3", ("gemma3", "gemma3_text"), text_architecture="Gemma3ForCausalLM", float16_safe=False),
+    Family("Mixtral", ("mixtral",), expert_projections=("w1", "w3", "w2"), backends=_LIBRARIES),
+    Family("Gemma", ("gemma",), backends=_LIBRARIES),
+    Family("Gemma 2", ("gemma2",), float16_safe=False, backends=_LIBRARIES),
+    Family(
+        "Gemma 3",
+        ("gemma3", "gemma3_text"),
+        text_architecture="Gemma3ForCausalLM",
+        float16_safe=False,
+        backends=_LIBRARIES,
+    ),
     Family(
         "Granite MoE",
         ("granitemoe",),
         fused_experts=FusedExperts("input_linear.weight", "output_linear.weight"),
-        gptq_backends=("llmcompressor",),
+        backends=("llmcompressor",),
         min_vllm="0.32",  # vLLM 0.26 looks for unfused experts under other names.
     ),
-    Family("SmolVLM", ("idefics3", "smolvlm"), text_architecture="LlamaForCausalLM", gptq_backends=("llmcompressor",)),
+    Family("SmolVLM", ("idefics3", "smolvlm"), text_architecture="LlamaForCausalLM", backends=("llmcompressor",)),
 )
 _BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
 

@@ -12,6 +12,7 @@ from app.core.model.dimensions import Dimensions, dimensions_of
 from app.core.model.files import ModelFiles
 from app.core.model.naming import Naming, namespace_for
 from app.core.model.selection import Selection, select_modules
+from app.core.plan.backends import backend_obstacles
 from app.core.plan.types import WeightFormat
 from app.core.spec import Gptq, Nvfp4, Spec
 from app.core.spec.recipe import NVFP4_GROUP_SIZE, Backend, SaveFormat
@@ -44,7 +45,7 @@ class Draft:
     def weight_format(self) -> WeightFormat:
         if isinstance(self.method, Nvfp4):
             return "nvfp4-pack-quantized"
-        return "pack-quantized" if self.backend == "llmcompressor" else "gptq"
+        return "gptq" if self.method.format == "gptq" else "pack-quantized"
 
     @property
     def max_model_len(self) -> int:
@@ -66,14 +67,15 @@ def draft_plan(
     target_vllm = spec.serve.vllm_version or oldest_version(workers, Stage.VERIFY, "vllm")
     save_format = _resolve_save_format(spec, source, target_vllm)
     naming = Naming(source, namespace_for(source, save_format, spec.modules.text_only))
+    backend = _resolve_backend(spec, source)
     return Draft(
         spec=spec,
         source=source,
         wrapper=wrapper,
         dimensions=dimensions_of(source),
         selection=selection,
-        method=_resolve_method(spec, selection.quantized),
-        backend=_resolve_backend(spec, source),
+        method=_resolve_method(spec, backend, selection.quantized),
+        backend=backend,
         save_format=save_format,
         contents=Contents(naming, selection.quantized, wrapper if save_format == "full_wrapper" else None),
         target_vllm=target_vllm,
@@ -106,16 +108,23 @@ def oldest_version(workers: Sequence[WorkerFacts], pool: Stage, package: str) ->
     return oldest
 
 
-def _resolve_method(spec: Spec, quantized: Sequence[Linear]) -> Gptq | Nvfp4:
-    if isinstance(spec.method, Gptq) and spec.method.group_size is None:
-        return spec.method.model_copy(update={"group_size": fitting_group_size(quantized) or 128})
-    return spec.method
+def _resolve_method(spec: Spec, backend: Backend, quantized: Sequence[Linear]) -> Gptq | Nvfp4:
+    if isinstance(spec.method, Nvfp4):
+        return spec.method
+    defaults: dict[str, object] = {
+        "group_size": fitting_group_size(quantized) or 128,
+        "format": "compressed-tensors" if backend == "llmcompressor" else "gptq",
+    }
+    if backend == "stream":
+        defaults |= {"scale_search": True, "act_order": True}
+    return spec.method.model_copy(update=defaults | spec.method.model_dump(exclude_none=True))
 
 
 def _resolve_backend(spec: Spec, source: Anatomy) -> Backend:
     if spec.backend != "auto":
         return spec.backend
-    return "llmcompressor" if isinstance(spec.method, Nvfp4) else source.family.gptq_backends[0]
+    family = source.family
+    return min(family.backends, key=lambda backend: len(list(backend_obstacles(spec, family, backend))))
 
 
 def _resolve_save_format(spec: Spec, source: Anatomy, target_vllm: str | None) -> SaveFormat:

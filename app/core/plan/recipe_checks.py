@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from app.core.model.anatomy import Linear, Role
+from app.core.plan.backends import backend_obstacles
 from app.core.plan.draft import Draft, fitting_group_size
 from app.core.plan.findings import Findings
 from app.core.spec import Gptq, Nvfp4
@@ -13,27 +14,18 @@ _GPTQ_OUTPUT_MULTIPLE = 32
 
 def check_recipe(draft: Draft, calibration_tokens: int | None, findings: Findings) -> None:
     findings.problems += draft.selection.problems
-    _check_backend(draft, findings)
+    _check_method(draft, findings)
     _check_selection(draft, findings)
     _check_widths(draft, findings)
     _check_calibration(draft, calibration_tokens, findings)
 
 
-def _check_backend(draft: Draft, findings: Findings) -> None:
-    method, backend, family = draft.method, draft.backend, draft.source.family
-    if backend == "stream":
-        message = "The stream backend is not part of this release."
-        findings.refuse("backend_unavailable", "backend", message, "Use auto, gptqmodel or llmcompressor.")
-    elif isinstance(method, Nvfp4) and backend == "gptqmodel":
-        findings.refuse("backend_mismatch", "backend", "GPTQModel cannot make NVFP4.", "Use auto or llmcompressor.")
-    elif isinstance(method, Gptq) and backend not in family.gptq_backends:
-        findings.refuse("backend_mismatch", "backend", f"{backend} cannot quantize {family.name}.", "Use auto.")
-    if isinstance(method, Gptq) and method.qep:
-        message = "QEP needs the stream backend, which is not part of this release. Neither library has QEP."
-        findings.refuse("qep_unavailable", "method.qep", message, "Set method.qep to false.")
-    if draft.spec.gpus > 1 and backend != "gptqmodel":
-        message = f"{backend} works on one GPU, so the others would stand idle."
-        findings.refuse("gpus_unused", "gpus", message, "Set gpus to 1, or use backend: gptqmodel.")
+def _check_method(draft: Draft, findings: Findings) -> None:
+    method = draft.method
+    findings.problems += backend_obstacles(draft.spec, draft.source.family, draft.backend)
+    if isinstance(method, Gptq) and not method.qep and method.qep_alpha != Gptq().qep_alpha:
+        message = "method.qep_alpha has no effect while method.qep is off."
+        findings.refuse("option_unused", "method.qep_alpha", message, "Set method.qep to true, or remove it.")
 
 
 def _check_selection(draft: Draft, findings: Findings) -> None:
@@ -59,7 +51,7 @@ def _check_selection(draft: Draft, findings: Findings) -> None:
         )
     has_experts = any(linear.role is Role.EXPERTS for linear in draft.quantized)
     if isinstance(draft.method, Nvfp4) and has_experts and not draft.method.calibrate_all_experts:
-        message = "An expert that calibration never reaches gets no activation scale, and the audit will fail the job."
+        message = "An expert that calibration never reaches gets no activation scale of its own."
         findings.warn("experts_may_starve", "method.calibrate_all_experts", message, "Leave it on.")
 
 
@@ -79,7 +71,7 @@ def _check_widths(draft: Draft, findings: Findings) -> None:
     if narrow := [linear for linear in draft.quantized if linear.rows % _GPTQ_OUTPUT_MULTIPLE]:
         message = f"{narrow[0].name} has {narrow[0].rows} outputs; GPTQ packs them in {_GPTQ_OUTPUT_MULTIPLE}s."
         findings.refuse("output_width_mismatch", "modules", message, f"Add {_projections(narrow)} to modules.ignore.")
-    if draft.method != draft.spec.method and group != 128:
+    if isinstance(draft.spec.method, Gptq) and draft.spec.method.group_size is None and group != 128:
         message = f"The usual group size of 128 does not divide this model's widths, so {group} is used."
         findings.warn(
             "group_size_lowered", "method.group_size", message, f"Set method.group_size to {group} to say so."

@@ -25,9 +25,10 @@ def packed_bytes(draft: Draft) -> int:
 
 def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     calibration = draft.spec.calibration
-    activations = 2 * 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden  # In and out, 16 bits.
+    one_copy = 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden
+    activations = max(activation_copies(draft.method), 2) * one_copy
     output, packed = output_bytes(draft), packed_bytes(draft)
-    # llm-compressor holds the whole model; GPTQModel reads layers as it reaches them.
+    # llm-compressor holds the whole model; the others read layers as they reach them.
     resident = draft.source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * _largest_layer(draft.source)
     # GPTQModel saves a whole checkpoint, and offloads the packed modules before that.
     scratch = output + packed if draft.backend == "gptqmodel" else packed
@@ -35,10 +36,15 @@ def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     return Estimate(
         output_bytes=output,
         vram_bytes=_CUDA_CONTEXT + working_set(draft.contents, draft.method) + one_sample,
-        ram_bytes=_PROCESS_RAM + resident + packed + activations,
+        ram_bytes=_PROCESS_RAM + resident + activations + (0 if draft.backend == "stream" else packed),
         disk_bytes=downloaded_bytes + scratch + output,
         serve_bytes=serve_bytes,
     )
+
+
+def activation_copies(method: Gptq | Nvfp4) -> int:
+    """Of the whole calibration set: a layer's inputs; for GPTQ its attention's outputs; for QEP both twice."""
+    return (4 if method.qep else 2) if isinstance(method, Gptq) else 1
 
 
 def working_set(contents: Contents, method: Gptq | Nvfp4) -> int:
@@ -59,7 +65,8 @@ def activation_bytes_per_token(source: Anatomy, dimensions: Dimensions) -> int:
     """The peak of a layer's forward pass, with the float32 copies that Hessians and observers take."""
     in_layers = (linear for linear in source.linears if linear.layer is not None)
     widest = max((max(linear.rows, linear.columns) for linear in in_layers), default=0)
-    return 20 * widest + 24 * dimensions.hidden + 64 * dimensions.deltanet_state // 128
+    routed = 12 * dimensions.experts_per_token * dimensions.hidden
+    return 20 * widest + 24 * dimensions.hidden + routed + dimensions.deltanet_state // 2
 
 
 def _largest_layer(source: Anatomy) -> int:
@@ -77,4 +84,5 @@ def _packed_module_bytes(draft: Draft, linear: Linear) -> int:
     weights_and_scales = linear.elements * draft.method.bits // 8 + 2 * groups
     if draft.weight_format == "gptq":
         return weights_and_scales + groups * draft.method.bits // 8 + 4 * linear.columns  # qzeros and g_idx.
-    return weights_and_scales + 16  # weight_shape.
+    wide_scales = draft.source.files.tensors[linear.tensor].dtype == "F32"  # They take the model's dtype.
+    return weights_and_scales + 2 * groups * wide_scales + 16  # weight_shape.

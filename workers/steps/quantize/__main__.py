@@ -1,44 +1,4 @@
-import os
-import sysconfig
-import time
-from importlib import import_module
-from importlib.metadata import version
-
-from workers.steps.context import StepContext, run_step
-
-_BACKENDS = {"gptqmodel": "with_gptqmodel", "llmcompressor": "with_llmcompressor"}
-
-
-def quantize(context: StepContext) -> None:
-    started, backend = time.monotonic(), context.plan.backend
-    context.progress(f"Loading {backend}")
-    # gptqmodel 7.6 reads this at import, and crashes on two cores without it.
-    if len(os.sched_getaffinity(0)) < 4:
-        os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
-    # It also compiles its packer with ninja, which is beside Python even when the environment is not activated.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
-    implementation = import_module(f"{__package__}.{_BACKENDS[backend]}")  # First: it configures torch's allocator.
-
-    import torch
-
-    from workers.steps.quantize.task import prepare_task
-
-    task = prepare_task(context)
-    context.workspace.packed.mkdir(exist_ok=True)
-    outcome = implementation.quantize(task)
-    if rounded := outcome.rounded_to_nearest:
-        context.warn(f"{len(rounded)} modules were rounded to nearest instead of solved, such as {rounded[0]}.")
-    on_gpu = task.device.type == "cuda"
-    report = {
-        "backend": backend,
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "batch_size": task.batch_size,
-        "peak_vram_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "seconds": round(time.monotonic() - started, 1),
-        "versions": {name: version(name) for name in ("torch", "transformers", *outcome.packages)},
-        "rounded_to_nearest": rounded,
-    }
-    context.report("quantization", report)
-
+from workers.steps.context import run_step
+from workers.steps.quantize.step import quantize
 
 run_step(quantize)

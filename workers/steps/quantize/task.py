@@ -24,6 +24,7 @@ class Task:
     tokens: torch.Tensor  # [samples, length]
     device: torch.device
     batch_size: int
+    spare_bytes: int = 0  # Of the GPU, beyond what a batch and a layer need.
 
     @property
     def planned(self) -> dict[Position | None, str]:
@@ -39,20 +40,30 @@ class Task:
 class Outcome:
     packages: tuple[str, ...]
     rounded_to_nearest: list[str] = field(default_factory=list)  # In the source's names.
+    details: dict[str, object] = field(default_factory=dict)  # For the report.
 
 
-def prepare_task(context: StepContext) -> Task:
+def prepare_task(context: StepContext, batch_size: int | None = None) -> Task:
     contents = planned_contents(context)
     tokens = torch.from_numpy(np.load(context.workspace.calibration_tokens).astype(np.int64))
     samples, length = tokens.shape
     if context.request.gpus and not torch.cuda.is_available():
         context.warn(f"The worker has a GPU, but torch {torch.__version__} cannot use it. Quantizing on the CPU.")
     if not (context.request.gpus and torch.cuda.is_available()):
-        return Task(context, contents, tokens, torch.device("cpu"), _batch_size(_CPU_BATCH_TOKENS, samples, length))
-    spare = torch.cuda.mem_get_info()[0] - working_set(contents, context.plan.method)
+        return Task(
+            context,
+            contents,
+            tokens,
+            torch.device("cpu"),
+            batch_size or _batch_size(_CPU_BATCH_TOKENS, samples, length),
+        )
+    free, total = torch.cuda.mem_get_info()
+    free = min(free, int(total * torch.cuda.get_per_process_memory_fraction()))
+    spare = free - working_set(contents, context.plan.method)
     per_token = activation_bytes_per_token(contents.source, dimensions_of(contents.source))
     budget = min(_GPU_BATCH_TOKENS, int(spare * _SHARE_OF_FREE_MEMORY) // per_token)
-    return Task(context, contents, tokens, torch.device("cuda", 0), _batch_size(budget, samples, length))
+    batch_size = batch_size or _batch_size(budget, samples, length)
+    return Task(context, contents, tokens, torch.device("cuda", 0), batch_size, spare - batch_size * length * per_token)
 
 
 def _batch_size(token_budget: int, samples: int, length: int) -> int:

@@ -1,8 +1,10 @@
 """GPTQ through GPTQModel."""
 
+from functools import partial
 from typing import Any
 
 from gptqmodel import GPTQModel, QuantizeConfig
+from gptqmodel.models.base import BaseQModel
 
 from app.core.model.positions import position_of
 from app.core.model.quantization_config import gptq_exclusions
@@ -30,6 +32,8 @@ def quantize(task: Task) -> Outcome:
         if not submodule_finalized:  # It is called again, from another thread, once the layer is packed.
             task.layers_done(layer_idx + 1)
 
+    # gptqmodel 7.6 demands conversations for some composite models. Its plain path takes token ids.
+    model.prepare_dataset = partial(BaseQModel.prepare_dataset, model)
     model.layer_callback = on_layer
     task.layers_done(0)
     samples = [{"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)} for ids in task.tokens]

@@ -12,10 +12,12 @@ from llmcompressor import oneshot
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.observers import fused_mappings
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 from app.core.errors import QuantkilnError
+from app.core.model.families import FUSED_GROUPS
 from app.core.model.positions import Position, position_of
 from app.core.model.quantization_config import compression_scheme
 from app.core.spec import Gptq
@@ -45,6 +47,8 @@ def quantize(task: Task) -> Outcome:
 
     modifier = _modifier(task, [name for name in linears if name not in targets], after_layer)
     batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in task.tokens.split(task.batch_size)]
+    _fuse_deltanet_inputs()
+    cache_bytes = 2 * 2 * task.tokens.numel() * context.plan.source.hidden_size  # A layer's inputs and outputs.
     task.layers_done(0)
     oneshot(
         model=model,
@@ -52,6 +56,10 @@ def quantize(task: Task) -> Outcome:
         dataset=DataLoader(batches, batch_size=None),  # type: ignore[arg-type]
         recipe=modifier,
         pipeline="sequential",
+        sequential_offload_device=str(task.device) if cache_bytes <= task.spare_bytes else "cpu",
+        propagate_error=isinstance(
+            method, Gptq
+        ),  # NVFP4 leaves the weights as they are, so a second pass adds nothing.
         moe_calibrate_all_experts=isinstance(method, Gptq) or method.calibrate_all_experts,
         trust_remote_code_model=context.spec.trust_remote_code,
     )
@@ -67,6 +75,13 @@ def load_unfused(folder: str, trust_remote_code: bool = False) -> Any:
     auto_class = transformers.AutoModelForImageTextToText if composite else transformers.AutoModelForCausalLM
     with load_quantizable_moe(auto_class):
         return auto_class.from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
+
+
+def _fuse_deltanet_inputs() -> None:
+    """llmcompressor 0.15 gives in_proj_qkv and in_proj_z different NVFP4 global scales, and vLLM uses one for both."""
+    members = FUSED_GROUPS["in_proj_qkvz"]
+    fused_mappings.FUSED_MODULE_MAPPINGS += (fused_mappings.FusedMapping("in_proj_qkvz", members),)
+    fused_mappings.FUSED_MODULE_NAMES |= set(members)
 
 
 def _modifier(task: Task, ignore: list[str], after_layer: Callable[[list[torch.nn.Module], list[str]], None]) -> Any:

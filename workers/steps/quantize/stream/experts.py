@@ -1,0 +1,21 @@
+"""What a layer's experts see, computed from transformers' stacked weights."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+GATE_UP = ("gate_proj", "up_proj")
+DOWN = ("down_proj",)
+
+
+def routed_rows(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]:
+    """For each expert, the rows of the tokens that chose it. `choices` is [tokens, experts a token]."""
+    flat = choices.flatten()
+    return (flat.argsort(stable=True) // choices.shape[1]).split(flat.bincount(minlength=experts).tolist())
+
+
+def down_inputs(experts: Any, index: int, tokens: torch.Tensor) -> torch.Tensor:
+    gate, up = linear(tokens, experts.gate_up_proj[index]).chunk(2, dim=-1)
+    activated: torch.Tensor = experts.act_fn(gate)
+    return activated.mul_(up)
