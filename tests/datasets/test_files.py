@@ -168,7 +168,7 @@ def test_a_named_column_wins(write):
         ("a.csv", "1,It is hot.\n2,It is cold.\n3,It is late.\n", "missing_header", "Line 1"),
         ("a.csv", "id,text\n", "empty_dataset", "no text"),
         ("a.txt", "", "empty_dataset", "no text"),
-        ("a.txt", "fine\nПривет\n".encode("cp1251"), "invalid_encoding", "line 2"),
+        ("a.txt", b"fine\n" + "Печь".encode("cp1251"), "invalid_encoding", "line 2"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "invalid_encoding", "line 2"),
         ("a.csv", b"PK\x03\x04rest", "unsupported_dataset", "Excel"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "unsupported_dataset", "LFS"),

@@ -20,7 +20,7 @@ from workers.steps.tokenize.step import tokenize
 
 pytestmark = pytest.mark.slow
 
-WORDS = ["the", "of", "a", "value", "class", "object", "name", "list", "function", "is", "in", "with", "and", "return", "when"]
+WORDS = ["the", "of", "a", "value", "class", "object", "name", "list", "function", "is", "in", "with", "and", "when"]
 
 
 def sentence(number):

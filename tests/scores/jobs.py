@@ -10,7 +10,8 @@ TIMES = {"p50": 9.5, "p95": 20, "p99": 1234.5}
 def plan(**source):
     fields = {
         "source": {
-            "id": "org/Base-9B", "commit": COMMIT, "fingerprint": COMMIT, "license": "apache-2.0", "model_type": "llama",
+            "id": "org/Base-9B", "commit": COMMIT, "fingerprint": COMMIT, "license": "apache-2.0",
+            "model_type": "llama",
             "architecture": "LlamaForCausalLM", "family": "Llama", "dtype": "BF16", "parameters": 9 * 10**9,
             "bytes": 18 * 10**9, "layers": 32, "hidden_size": 4096, "experts": 0, "context_length": 8192,
         } | source,
@@ -21,7 +22,8 @@ def plan(**source):
         },
         "modules": {"quantized": 96, "parameter_share": 0.54, "groups": [
             {"name": "mlp", "quantized": True, "modules": 96, "parameters": 5 * 10**9, "example": "x"},
-            {"name": "lm_head", "quantized": False, "modules": 1, "parameters": 10**9, "reason": "Logits.", "example": "y"},
+            {"name": "lm_head", "quantized": False, "modules": 1, "parameters": 10**9, "reason": "Logits.",
+             "example": "y"},
         ]},
         "tensor_parallel_sizes": [1, 2, 4],
         "serving": {"max_model_len": 8192, "kv_cache_bytes": 1, "cards": [{"memory_gib": 12, "cards": 2}]},
@@ -44,7 +46,7 @@ def score(subject, failed):
     return {
         "subject": subject, "suite": "humaneval_plus", "mode": "greedy", "temperature": 0, "max_tokens": 768,
         "tasks": 10, "suite_tasks": 164, "passed": 10 - len(failed), "pass_at_1": 1 - len(failed) / 10,
-        "interval": [0.49, 0.94], "base_pass_at_1": 0.9, "failed_tasks": failed,
+        "interval": [0.49, 0.94], "base_pass_at_1": 0.9, "failed_tasks": failed, "chat_template_kwargs": {},
     }  # fmt: skip
 
 
@@ -55,7 +57,7 @@ def reports(**verification):
             "dataset": "allenai/c4", "config": "en", "split": "train", "commit": COMMIT, "kind": "text", "samples": 200,
             "max_length": 1024, "tokens": 204_800, "seed": 0, "sha256": "0",
         },
-        "quantization": {"device": "H100", "seconds": 250, "versions": {"torch": "2.11"}, "rounded_to_nearest": ["a.b"]},
+        "quantization": {"device": "H100", "seconds": 250, "versions": {"torch": "2"}, "rounded_to_nearest": ["a.b"]},
         "export": {"bytes": 6 * 10**9, "files": 7},
         "audit": {"passed": True, "findings": [], "quantized_modules": 96, "untouched_tensors": 195, "error": 0.11},
         "verification": {

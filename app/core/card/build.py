@@ -41,7 +41,13 @@ def model_section(plan: AcceptedPlan, export: dict[str, Any]) -> str:
 def recipe_section(plan: AcceptedPlan, calibration: CalibrationReport | None, quantization: dict[str, Any]) -> str:
     method = plan.method
     if method.type == "gptq":
-        scheme = f"GPTQ{' with QEP' * method.qep}, {method.bits} bits, group {method.group_size}, symmetric"
+        scheme = f"GPTQ, {method.bits} bits, group {method.group_size}, symmetric"
+        refinements = {
+            f"QEP (alpha {method.qep_alpha:g})": method.qep,
+            "scale search": method.scale_search,
+            "static activation ordering": method.act_order,
+        }
+        scheme += "".join(f", {name}" for name, used in refinements.items() if used)
     else:
         scheme = "NVFP4 weights and activations (W4A4), group 16, FP8-E4M3 scales"
         scheme += ", every expert calibrated" if plan.source.experts and method.calibrate_all_experts else ""

@@ -17,7 +17,7 @@ class Score(ReportPart):
     suite: Suite
     mode: str
     temperature: float
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: dict[str, bool | int | str]
     max_tokens: int
     prompting: Literal["chat", "completion"] = "chat"
     """`completion` for a model with no chat template."""
@@ -33,12 +33,12 @@ class Score(ReportPart):
     """On the original HumanEval or MBPP tests alone."""
     truncated: int = 0
     """Answers cut off by `max_tokens` or the context."""
-    failed_tasks: list[str] = []
+    failed_tasks: list[str]
 
 
 class EvaluationReport(ReportPart):
     harness: str
-    rows: list[Score] = []
+    rows: list[Score]
 
     def original_of(self, score: Score) -> Score | None:
         wanted = ("original", score.suite, score.mode)

@@ -109,7 +109,7 @@ def _compose(text: str) -> yaml.Node:
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise _too_complex(text.count("\n", 0, event.start_mark.index) + 1)
+                raise _too_complex(event.start_mark.line + 1 if event.start_mark else 1)
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(text, error) from None

@@ -31,7 +31,9 @@ def run_evaluation(context: StepContext, base_url: str, api_key: str, model_name
     check_can_evaluate(evaluate)
     stall_seconds = (context.spec.verify or Verify()).stall_timeout_seconds
     generator = Generator(Server(base_url, api_key, model_name, stall_seconds))
-    report = EvaluationReport.model_validate(context.reports.get("evaluation") or {"harness": harness_version()})
+    report = EvaluationReport.model_validate(
+        context.reports.get("evaluation") or {"harness": harness_version(), "rows": []}
+    )
     for suite in evaluate.suites:
         for mode in evaluate.modes:
             report.rows.append(_score(context, generator, evaluate, suite, mode, subject))
