@@ -1,16 +1,19 @@
 """Find a model, on the Hub or in a folder, and read its config and headers without its weights."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
 from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
-from app.core.model.files import ModelFiles, read_model
-from app.core.model.folder import folder_fingerprint, folder_reader, read_folder
+from app.core.model.files import CONFIG_FILE, ModelFiles, read_model
+from app.core.model.folder import fingerprint_of, folder_reader, read_folder, real_files
 from app.core.model.located import LocatedModel, license_in_card, license_of
 from app.core.plan.types import ModelRef
 from app.core.spec.recipe import Calibration
+from app.core.webhooks import is_documentation
 
 _TIMEOUT_SECONDS = 20
 _ATTEMPTS = 2  # A request is waiting. Workers try for longer.
@@ -45,13 +48,30 @@ def check_dataset(calibration: Calibration, token: str | None) -> str | None:
     return call_hub(look_up, name, "calibration.dataset", kind="dataset", attempts=_ATTEMPTS)
 
 
+def content_id(repo: str, commit: str, token: str | None) -> str | None:
+    """Equal for commits that agree in every file that a job reads. None when the Hub, or a mirror, gives no ids."""
+    from huggingface_hub import HfApi
+
+    def look_up() -> str | None:
+        api = HfApi(token=token or False)
+        info = api.model_info(repo, revision=commit, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        listed = {file.rfilename: file for file in info.siblings or ()}
+        files = _read_commit(repo, str(info.sha), tuple((name, f.size or 0) for name, f in listed.items()), token)
+        names = [CONFIG_FILE, *files.weight_files, *(name for name in files.side_files if not is_documentation(name))]
+        ids = {name: lfs.sha256 if (lfs := listed[name].lfs) else listed[name].blob_id for name in names}
+        return hashlib.sha256(json.dumps(ids).encode()).hexdigest() if all(ids.values()) else None
+
+    return call_hub(look_up, repo, "model", attempts=_ATTEMPTS)
+
+
 def _locate_folder(folder: Path, revision: str | None, roots: Sequence[Path] | None) -> LocatedModel:
     if revision not in (None, "main"):
         message = f"{folder} is a folder, and a folder has no revision `{revision}`."
         raise QuantkilnError("revision_not_found", message, "Remove `revision`, or name a Hub model.", "revision")
     files = read_folder(folder, roots)
-    stated = license_in_card(folder_reader(folder)) if "README.md" in files.sizes else None
-    return LocatedModel(ModelRef(id=str(folder), fingerprint=folder_fingerprint(folder, files), license=stated), files)
+    stated = license_in_card(folder_reader(folder, roots)) if "README.md" in files.sizes else None
+    fingerprint = fingerprint_of(real_files(folder, files, roots))
+    return LocatedModel(ModelRef(id=str(folder), fingerprint=fingerprint, license=stated), files)
 
 
 def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> LocatedModel:

@@ -46,6 +46,7 @@ class LocalPools:
     ) -> None:
         self._service, self._pools, self._options = service, pools, options
         self._environment = with_import_path({**os.environ, **(variables or {})})
+        self._environment.pop("QUANTKILN_API_KEY", None)  # Workers never call the API.
         self._suffix = f"{socket.gethostname()}-{secrets.token_hex(2)}"
         self._processes: dict[Stage, subprocess.Popen[bytes]] = {}
         self._stop = threading.Event()
@@ -111,6 +112,7 @@ def service_for(spec: Spec, settings: Settings) -> Iterator[tuple[str, str]]:
         broker = f"sqla+sqlite:///{folder}/broker.db"
         own = {
             "broker_url": SecretStr(broker),
+            "build_triggers": False,  # It would plan them against this job's roots.
             "local_roots": _own_paths(spec),
             "trusted_models": [escape(name) for name in (spec.model, spec.wrapper_from) if name],
         }

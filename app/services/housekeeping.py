@@ -11,7 +11,10 @@ from datetime import timedelta
 from app.services.context import Service
 from app.services.garbage import collect_garbage
 from app.services.leases import expired_runs, reap
+from app.services.retention import expire_artifacts, remove_stale_uploads
 from app.services.scheduling import wake_workers
+from app.services.webhooks.builds import build_firings
+from app.services.webhooks.sender import Sender
 from app.services.workers import forget_gone_workers
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,11 @@ def chores() -> list[Chore]:
     return [
         Chore("reap leases", 1, Reaper()),
         Chore("wake workers", 1, wake_workers),
+        Chore("build firings", 0.5, build_firings),
+        Chore("send webhooks", 0.5, Sender()),
         Chore("collect garbage", 2, collect_garbage),
+        Chore("expire artifacts", 3600, expire_artifacts),
+        Chore("remove stale uploads", 3600, remove_stale_uploads),
         Chore("tidy the broker", 300, tidy_broker),
     ]
 

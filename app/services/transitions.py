@@ -19,6 +19,7 @@ from app.db.base import new_id, utcnow
 from app.db.models import Artifact, Checkpoint, Job, StageRun
 from app.services.errors import NotFoundError
 from app.services.events import add_event
+from app.services.webhooks.outbox import announce_status
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def set_status(session: Session, job: Job, status: JobStatus, message: str) -> N
     session.add(job)
     session.flush()
     add_event(session, job, f"job.{status}", message)
+    announce_status(session, job)
     log.info("%s is %s", job.id, status, extra={"job_id": job.id})
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from app.core.errors import Problem
 from app.core.hardware import Stage, WorkerFacts
@@ -16,13 +16,8 @@ from app.db import models
 from app.services.artifacts import manifest_of
 from app.services.scheduling import QueueView
 from app.services.transitions import stages_of
+from app.services.view_base import View
 from app.services.workers import LiveWorker
-
-
-class View(BaseModel):
-    model_config = ConfigDict(
-        from_attributes=True, use_attribute_docstrings=True, json_schema_serialization_defaults_required=True
-    )
 
 
 class Progress(View):
@@ -45,12 +40,12 @@ class JobStage(View):
     attempts: int = 0
     """How many times a worker has taken it."""
     worker: str | None = None
-    gpus: list[str] = []
+    gpus: list[str] = Field(default_factory=list)
     """The UUIDs of the cards that it was given."""
     step: str | None = None
     """The step that is running, or that failed."""
     progress: Progress | None = None
-    steps: list[JobStep] = []
+    steps: list[JobStep] = Field(default_factory=list)
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
