@@ -88,6 +88,8 @@ def serve():
         hang()
     if FAULT == "out_of_memory" or (FAULT == "original_too_big" and ARGUMENTS[1].endswith("source")):
         die(OUT_OF_MEMORY)
+    if FAULT.startswith("untracked:") and "--model-loader-extra-config" in ARGUMENTS:
+        die(f"ValueError: Following weights were not initialized from checkpoint: {set(FAULT.split(':')[1:])}")
     if FAULT == "lacks_parser" and "--reasoning-parser" in ARGUMENTS:
         die("ImportError: The Cohere reasoning parser requires the `cohere_melody` package, which is not installed.")
     print("(EngineCore pid=7) INFO 01-01 00:00:00 [__init__.py:978] Using MarlinNvFp4LinearKernel for NVFP4 GEMM")

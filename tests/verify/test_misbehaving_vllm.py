@@ -63,6 +63,7 @@ def test_nvfp4_through_marlin_is_weights_only_and_a_short_context_shortens_the_t
     ("fault", "spec", "code", "says"),
     [
         ("out_of_memory", {}, "vllm_out_of_memory", "Tried to allocate 2.00 GiB"),
+        ("untracked:mlp.experts.w2_bias:norm.weight", {}, "vllm_weights_missing", "norm.weight"),
         ("dies_on_request", {}, "vllm_crashed", "cpu_gemm_wna16"),
         ("hangs_at_start", {"verify": {"startup_timeout_seconds": 2}}, "vllm_start_timeout", "within 2 s"),
         ("hangs_on_request", {"verify": {"stall_timeout_seconds": 3}}, "vllm_hung", "nccl==2.28"),
@@ -98,6 +99,12 @@ def test_a_parser_that_was_only_the_familys_is_left_untested_and_says_so(verify)
     assert report["passed"]
     assert (report["probes"][-1]["name"], report["probes"][-1]["status"]) == ("reasoning", "skipped")
     assert "cohere_melody" in report["probes"][-1]["detail"]
+
+
+def test_optional_expert_biases_are_not_missing_weights(verify):
+    report = verify("untracked:mlp.experts.w2_bias:mlp.experts.w13_bias").reports["verification"]
+    assert report["passed"]
+    assert "optional expert biases" in report["notes"][-1]
 
 
 def test_a_benchmark_alone_compares_the_original_and_the_layouts_that_fit(verify):

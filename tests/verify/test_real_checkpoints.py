@@ -34,8 +34,8 @@ def spoiled(build, folder, rename):
     return copy
 
 
-def swap_gate_and_up(name):
-    return re.sub("gate_proj|up_proj", lambda found: {"gate_proj": "up_proj", "up_proj": "gate_proj"}[found[0]], name)
+def swap_keys_and_values(name):
+    return re.sub("[kv]_proj", lambda found: {"k_proj": "v_proj", "v_proj": "k_proj"}[found[0]], name)
 
 
 def drop_final_norm(name):
@@ -66,7 +66,7 @@ def test_without_vllm_quantized_experts_reload_faithfully(tmp_path, model_type, 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 def test_a_checkpoint_that_boots_but_is_wrong_fails_the_gate(llama, tmp_path, engine):
     vllm = vllm_command() if engine == "vllm" else None
-    result = spoiled(llama, tmp_path, swap_gate_and_up).try_step(VERIFY, vllm=vllm)
+    result = spoiled(llama, tmp_path, swap_keys_and_values).try_step(VERIFY, vllm=vllm)
     report = result.reports["verification"]
     assert (result.error.code, report["passed"], report["engine"]) == ("quality_gate_failed", False, engine)
     assert f"{report['top1_agreement']:.1%}" in result.error.message

@@ -9,7 +9,7 @@ from app.core.spec import parse_spec
 from tests.support.shapes import shaped_model
 from tests.support.steps import Build, plan_of
 from workers.steps.catalog import steps_of
-from workers.steps.verify.adapt import adapt, layout_here
+from workers.steps.verify.adapt import Concessions, adapt, layout_here
 
 LONG = {"max_position_embeddings": 131_072}
 
@@ -27,11 +27,11 @@ def published(build):
     return build_serve_command(build.spec, build.plan, "me/model")
 
 
-def differences(build, cards, parsers=True, **gpu):
+def differences(build, cards, without_parsers=None, **gpu):
     facts = {"name": "card", "memory_bytes": 2**36, "compute_capability": "9.0"} | gpu
     gpus = [Gpu(index=index, uuid=str(index), **facts) for index in range(cards)]
     request = StepRequest(job_id="job", spec=build.spec, plan=build.plan, workspace=build.workspace, gpus=gpus)
-    adaptation = adapt(request, layout_here(request), 1234, parsers)
+    adaptation = adapt(request, layout_here(request), 1234, Concessions(without_parsers))
     command = build_serve_command(build.spec, build.plan, "me/model", adaptation)
     found = command.differences_from(published(build), adaptation.reasons)
     assert all(difference.reason for difference in found)
@@ -111,7 +111,7 @@ def test_the_report_shows_what_a_smaller_worker_changed(build):
 
 
 def test_the_report_shows_dropped_parsers_and_eager_mode_on_a_cpu(build):
-    assert differences(build("qwen3_5"), cards=0, parsers=False) == {
+    assert differences(build("qwen3_5"), cards=0, without_parsers="missing") == {
         "--enforce-eager": "--enforce-eager",
         **dict.fromkeys(["--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"]),
     }

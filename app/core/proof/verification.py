@@ -67,7 +67,7 @@ class Runtime(ReportPart):
     kv_cache_tokens: int | None = None
     startup_seconds: float
     notes: list[str] = []
-    """What this run does not prove."""
+    """Fallbacks taken, and what this run does not prove."""
 
 
 class Verification(Quality, Runtime):

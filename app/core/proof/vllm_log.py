@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from app.core.errors import QuantkilnError
 from app.core.spec.recipe import Method
 
+# vLLM 0.32 gives GPTQ experts biases that default to zero, and then wants them from the checkpoint.
+ONLY_OPTIONAL_WEIGHTS_MISSING = "vllm_tracks_optional_weights"
+PARSER_UNAVAILABLE = "vllm_parser_unavailable"
+
 _DECORATION = re.compile(
     r"\x1b\[[0-9;]*m|^(?:\([\w-]+ pid=\d+\) ?)+|(?:INFO|WARNING|ERROR) [\d-]+ [\d:.]+ \[[^\]]+\] ?"
 )
@@ -39,6 +43,12 @@ _CAUSES = (
         "vllm_needs_full_wrapper",
         "This vLLM cannot load a text-only Qwen3.5 or 3.6",
         "Set save_format to full_wrapper, or verify with vLLM 0.32 or later.",
+    ),
+    _Cause(
+        r"not initialized from checkpoint: \{(?:'[\w.]+\.w(?:13|2)_bias'(?:, )?)+\}",
+        ONLY_OPTIONAL_WEIGHTS_MISSING,
+        "vLLM's weight tracking takes optional expert biases for missing weights",
+        "Serve without weight tracking.",
     ),
     _Cause(
         r"Following weights were not initialized from checkpoint",
@@ -79,13 +89,13 @@ _CAUSES = (
     ),
     _Cause(
         r"parser requires the `\w+` package",
-        "vllm_parser_unavailable",
+        PARSER_UNAVAILABLE,
         "A parser needs a package that vLLM's environment lacks",
         "Install it beside vLLM, or set serve.reasoning_parser and serve.tool_call_parser to null.",
     ),
     _Cause(
         r"(?i)invalid (?:tool call|reasoning) parser|parser '[\w-]+' not found|parser could not locate",
-        "vllm_parser_unavailable",
+        PARSER_UNAVAILABLE,
         "vLLM cannot use the parser",
         "Set serve.reasoning_parser and serve.tool_call_parser to parsers for this model, or to null.",
     ),

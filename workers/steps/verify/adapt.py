@@ -1,6 +1,7 @@
 """Fit the published serve command to this worker, changing as little as possible."""
 
 import json
+from dataclasses import dataclass
 
 from app.core.proof.workloads import benchmark_context
 from app.core.protocol import StepRequest
@@ -11,6 +12,14 @@ from app.core.spec.proof import Layout
 HOST = "127.0.0.1"
 SERVED_NAME = "model-under-test"
 _PROBE_CONTEXT = 4096  # An image can take over a thousand tokens.
+
+
+@dataclass
+class Concessions:
+    """What had to be given up before vLLM would start."""
+
+    without_parsers: str | None = None  # Why.
+    without_weight_tracking: bool = False
 
 
 def layout_here(request: StepRequest) -> Layout:
@@ -37,7 +46,7 @@ def context_here(request: StepRequest, layout: Layout) -> int:
     return min(published, needed)
 
 
-def adapt(request: StepRequest, layout: Layout, port: int, parsers: bool) -> Adaptation:
+def adapt(request: StepRequest, layout: Layout, port: int, concessions: Concessions) -> Adaptation:
     serve, cards = request.spec.serve, len(request.gpus)
     changes: dict[str, tuple[object, str]] = {
         "max_model_len": (context_here(request, layout), "The checks need no more, and a longer context may not fit.")
@@ -49,17 +58,18 @@ def adapt(request: StepRequest, layout: Layout, port: int, parsers: bool) -> Ada
         changes["enforce_eager"] = (True, "On a CPU, compiling takes longer than the checks.")
     if any(gpu.unified_memory for gpu in request.gpus) and not serve.gpu_memory_utilization:
         changes["gpu_memory_utilization"] = (UNIFIED_MEMORY_SHARE, "The worker's GPU shares its memory with the host.")
-    if not parsers:
+    if concessions.without_parsers:
         reason = "The worker's vLLM could not load the family's parsers."
         changes |= dict.fromkeys(("tool_call_parser", "reasoning_parser"), (None, reason))
 
     private = "The test server is private to its job."
+    tracking = Setting(
+        name="--model-loader-extra-config",
+        value=json.dumps({"enable_weights_track": True}),
+        reason="Fails on a weight that the checkpoint lacks, which vLLM otherwise leaves uninitialized.",
+    )
     flags = (
-        Setting(
-            name="--model-loader-extra-config",
-            value=json.dumps({"enable_weights_track": True}),
-            reason="Fails on a weight that the checkpoint lacks, which vLLM otherwise leaves uninitialized.",
-        ),
+        *([] if concessions.without_weight_tracking else [tracking]),
         Setting(name="--served-model-name", value=SERVED_NAME, reason=private),
         Setting(name="--host", value=HOST, reason=private),
         Setting(name="--port", value=str(port), reason=private),

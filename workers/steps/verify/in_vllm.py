@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import app
-from app.core.errors import QuantkilnError
+from app.core.errors import Problem, QuantkilnError
 from app.core.proof.benchmark import BenchmarkReport, Subject, conclude
 from app.core.proof.verification import Runtime
-from app.core.proof.vllm_log import arithmetic_verified, read_facts
+from app.core.proof.vllm_log import ONLY_OPTIONAL_WEIGHTS_MISSING, PARSER_UNAVAILABLE, arithmetic_verified, read_facts
 from app.core.proof.workloads import points_of
 from app.core.serving import build_serve_command
 from app.core.serving.needs import needs_original
@@ -15,13 +15,14 @@ from app.core.spec.proof import Layout
 from workers.steps.context import StepContext
 from workers.steps.evaluate import check_can_evaluate, run_evaluation
 from workers.steps.verify import load
-from workers.steps.verify.adapt import SERVED_NAME, context_here, layout_here
+from workers.steps.verify.adapt import SERVED_NAME, Concessions, context_here, layout_here
 from workers.steps.verify.client import VllmClient
 from workers.steps.verify.evidence import Baseline
 from workers.steps.verify.gate import run_gate
 from workers.steps.verify.server import Server, serving
 
-_WEIGHTS_ONLY = "FP4 activations were not tested, as this kernel keeps them in 16 bits. On Blackwell, quality is lower."
+_TRACKED_APART = "Weight tracking found only optional expert biases missing, so vLLM was started again without it."
+_WEIGHTS_ONLY = "FP4 activations were not tested, as this kernel keeps them in 16 bits. They cost more quality."
 
 
 class VllmSession:
@@ -30,7 +31,7 @@ class VllmSession:
         self.spec = context.spec
         self.gpus = context.request.gpus
         self.layout = layout_here(context.request)
-        self.without_parsers: str | None = None
+        self.concessions = Concessions()
         self.benchmark: BenchmarkReport | None = None
 
     def run(self, baseline: Baseline | None) -> None:
@@ -42,8 +43,8 @@ class VllmSession:
         with self._serve_checkpoint() as server:
             if spec.verify and baseline:
                 length = context_here(context.request, self.layout)
-                client = VllmClient(server.http)
-                run_gate(context, spec.verify, baseline, client, self._runtime(server), length, self.without_parsers)
+                client, without_parsers = VllmClient(server.http), self.concessions.without_parsers
+                run_gate(context, spec.verify, baseline, client, self._runtime(server), length, without_parsers)
             if spec.benchmark:
                 gpu = self.gpus[0].name if self.gpus else None
                 self.benchmark = BenchmarkReport(engine="vllm", engine_version=server.version, tool=load.TOOL, gpu=gpu)
@@ -58,20 +59,32 @@ class VllmSession:
 
     @contextmanager
     def _serve_checkpoint(self) -> Iterator[Server]:
-        context, serve = self.context, self.spec.serve
-        context.progress("Starting vLLM")
+        context, server = self.context, None
         with ExitStack() as stack:
-            try:
-                server = stack.enter_context(serving(context, context.workspace.checkpoint, self.layout, parsers=True))
-            except QuantkilnError as error:
-                # A parser that the spec names must work. One that was merely the family's may be left untested.
-                named = {serve.tool_call_parser, serve.reasoning_parser} - {"auto", None}
-                if named or error.problem.code != "vllm_parser_unavailable":
-                    raise
-                self.without_parsers = error.problem.message
-                context.warn(f"Verifying without parsers. {self.without_parsers}")
-                server = stack.enter_context(serving(context, context.workspace.checkpoint, self.layout, parsers=False))
+            while server is None:
+                context.progress("Starting vLLM")
+                try:
+                    boot = serving(context, context.workspace.checkpoint, self.layout, self.concessions)
+                    server = stack.enter_context(boot)
+                except QuantkilnError as error:
+                    if not self._concede(error.problem):
+                        raise
             yield server
+
+    def _concede(self, problem: Problem) -> bool:
+        """Give up what kept vLLM from starting, if that is no fault of the checkpoint or the spec."""
+        serve, concessions = self.spec.serve, self.concessions
+        # A parser that the spec names must work. One that was merely the family's may be left untested.
+        named = {serve.tool_call_parser, serve.reasoning_parser} - {"auto", None}
+        if problem.code == PARSER_UNAVAILABLE and not named and not concessions.without_parsers:
+            concessions.without_parsers = problem.message
+            self.context.warn(f"Verifying without parsers. {problem.message}")
+            return True
+        if problem.code == ONLY_OPTIONAL_WEIGHTS_MISSING and not concessions.without_weight_tracking:
+            concessions.without_weight_tracking = True
+            self.context.warn(_TRACKED_APART)
+            return True
+        return False
 
     @contextmanager
     def _serve_comparison(self, subject: Subject, layout: Layout) -> Iterator[Server | None]:
@@ -81,7 +94,7 @@ class VllmSession:
         self.context.progress(f"Starting vLLM: {subject}, {layout.describe()}")
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(serving(self.context, model, layout, not self.without_parsers))
+                server = stack.enter_context(serving(self.context, model, layout, self.concessions))
             except QuantkilnError as error:
                 server = None
                 self._not_measured(f"{label or layout.describe().capitalize()} did not start. {error.problem.message}")
@@ -129,6 +142,7 @@ class VllmSession:
         facts, version = read_facts(server.process.lines), server.version
         published = build_serve_command(self.spec, self.context.plan, server.command.model)
         verified = arithmetic_verified(self.context.plan.method, facts.kernels)
+        notes = {_WEIGHTS_ONLY: verified == "weights only", _TRACKED_APART: self.concessions.without_weight_tracking}
         return Runtime(
             engine="vllm",
             engine_version=version,
@@ -142,5 +156,5 @@ class VllmSession:
             differences=server.command.differences_from(published, server.adaptation.reasons),
             kv_cache_tokens=facts.kv_cache_tokens,
             startup_seconds=server.startup_seconds,
-            notes=[_WEIGHTS_ONLY] if verified == "weights only" else [],
+            notes=[note for note, applies in notes.items() if applies],
         )

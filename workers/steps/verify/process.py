@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from app.core.errors import QuantkilnError
+from app.core.redaction import is_secret_name, redact
 
 _GRACE_SECONDS = 10
 _KILL_SECONDS = 60  # A killed process can take a while to hand a large GPU back.
@@ -39,6 +40,7 @@ class VllmProcess:
         except OSError as error:
             hint = "Point QUANTKILN_VLLM at the `vllm` program in vLLM's environment."
             raise QuantkilnError("vllm_not_found", f"{command[0]} cannot be run: {error.strerror}.", hint) from None
+        self._secrets = [value for name, value in variables.items() if is_secret_name(name)]
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
@@ -77,7 +79,7 @@ class VllmProcess:
     def _relay(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as output:
-            for line in output:
+            for line in (redact(line, self._secrets) for line in output):
                 if '"GET /metrics ' not in line:
                     self._lines.append(line.rstrip())
                     # A full disk must not stop the reading, or vLLM would block on its pipe.

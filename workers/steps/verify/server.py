@@ -16,7 +16,7 @@ from app.core.serving import ServeCommand, build_serve_command
 from app.core.serving.builder import Adaptation
 from app.core.spec.proof import Layout, Verify
 from workers.steps.context import StepContext
-from workers.steps.verify.adapt import HOST, adapt
+from workers.steps.verify.adapt import HOST, Concessions, adapt
 from workers.steps.verify.process import VllmProcess
 
 _POLL_SECONDS = 0.5
@@ -68,11 +68,11 @@ class Server:
 
 
 @contextmanager
-def serving(context: StepContext, model: Path, layout: Layout, parsers: bool) -> Iterator[Server]:
+def serving(context: StepContext, model: Path, layout: Layout, concessions: Concessions) -> Iterator[Server]:
     request, deadlines = context.request, context.spec.verify or Verify()
     assert request.vllm is not None
     port, api_key = _free_port(), secrets.token_urlsafe()
-    adaptation = adapt(request, layout, port, parsers)
+    adaptation = adapt(request, layout, port, concessions)
     command = build_serve_command(context.spec, context.plan, str(model), adaptation)
     print(command.render(), flush=True)
     base_url = f"http://{HOST}:{port}"
