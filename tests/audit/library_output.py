@@ -3,7 +3,6 @@
 Run as a program it builds every case, since both libraries keep process-wide state that must stay out of pytest.
 """
 
-import copy
 import hashlib
 import json
 import os
@@ -40,7 +39,7 @@ LLMCOMPRESSOR = {
     "w8a16-mixtral": ("mixtral", False, {"scheme": "W8A16"}),
     "nvfp4-moe": ("cohere2_moe", False, {"scheme": "NVFP4"}),
     "nvfp4-fused-moe": ("cohere2_moe", True, {"scheme": "NVFP4"}),
-    "nvfp4-deltanet": ("qwen3_5_moe", False, {"scheme": "NVFP4A16"}),
+    "nvfp4-deltanet": ("qwen3_5_moe", False, {"scheme": "NVFP4A16", "declare_mtp": True}),
     "nvfp4a16": ("llama", False, {"scheme": "NVFP4A16"}),
     "w8a8": ("llama", False, {"scheme": "W8A8"}),
     "fp8": ("llama", False, {"scheme": "FP8"}),
@@ -90,15 +89,16 @@ def _samples():
 
 def _gptqmodel(source, target, options):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+    from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 
     defaults = {"bits": 4, "group_size": 128, "device": "cpu", "offload_to_disk": False}
     model = GPTQModel.load(str(source), QuantizeConfig(**defaults | options))
     model.quantize(_samples(), batch_size=8, backend=BACKEND.TORCH)
     name, module = next(item for item in model.model.named_modules() if hasattr(item[1], "qweight"))
-    twin = copy.deepcopy(module)  # Saving shifts the zero points in place.
     model.save(str(target))
-    twin.post_init()
-    return {name: twin.dequantize_weight().T.float().numpy()}
+    convert_gptq_v1_to_v2_format_module(module, module.bits, module.pack_dtype)  # As its loader does.
+    module.post_init()
+    return {name: module.dequantize_weight().T.float().numpy()}
 
 
 def _llmcompressor(source, target, options):

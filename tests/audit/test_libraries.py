@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 BROKEN = {
     "gptq-fused-moe": {"weights_differ"},  # Experts from a fused source are initialised at random.
     "nvfp4-fused-moe": {"weights_differ"},
-    "w4a16-vlm": {"missing_tensor"},  # The MTP tensors are gone.
+    "nvfp4-deltanet": {"fused_mismatch"},  # in_proj_qkv and in_proj_z get a global scale each.
+    "w4a16-vlm": {"missing_tensor"},  # MTP tensors that the config does not declare are dropped.
     "w8a16-mixtral": {"missing_tensor", "unexpected_tensor"},  # vLLM looks for w1, w2 and w3, not gate_proj.
 }
 

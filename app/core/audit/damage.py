@@ -78,8 +78,9 @@ class Inspector:
         steps = np.abs(panel.scales) * np.float32(self._grid.top / self._grid.steps)
         steps = np.fmax(np.fmin(steps, 2 * sums.steps[:, None]), np.float32(SMALLEST_STEP))
         noise = steps * steps * np.float32(size / 12)
-        self._bands[:3] += sums.groups[:3].sum(axis=1)
-        self._bands[3] += noise.sum(axis=0)
+        ones = np.ones(len(noise), np.float32)
+        self._bands[:3] += ones @ sums.groups[:3]
+        self._bands[3] += ones @ noise
         self._columns += sums.columns
         touchiness = _touchiness(sums.columns[0], len(sums.steps))
         # One large weight may decide a slope, and be a few steps off.
@@ -90,7 +91,7 @@ class Inspector:
             or self._in_rows(panel, sums, noise, leeway * touchiness**0.5, EXCESS * touchiness)
             or self._in_groups(panel, sums, steps, noise, touchiness)
         )
-        row_error = sums.groups[0].sum(axis=1) / (sums.steps**2 * self._decoder.columns)
+        row_error = sums.rows[0] / (sums.steps**2 * self._decoder.columns)
         self._row_errors += float(row_error.sum())
         least = max(STRAY_STEPS, self._grid.steps / 4) ** 2
         stray = (sums.worst > least) & (sums.worst > 4**2 * row_error)
@@ -119,8 +120,8 @@ class Inspector:
 
     def _in_rows(self, panel: Panel, sums: Sums, noise: Array, leeway: Array, limit: float) -> Damage | None:
         columns = self._decoder.columns
-        errors, weights, cross = sums.groups[:3].sum(axis=2)
-        noise = noise.sum(axis=1)
+        errors, weights, cross = sums.rows[:3]
+        noise = noise @ np.ones(noise.shape[1], np.float32)
         wrong = off_slope(errors, weights, cross, noise, columns, leeway)
         excess = errors / (sums.steps**2 * (columns / 12))
         if not excess.max() <= limit:
@@ -138,9 +139,10 @@ class Inspector:
         size = self._decoder.group_size
         errors, weights, cross, offsets = sums.groups
         # Only groups with more error than rounding leaves can be wrong, and in a sound module they are few.
-        at = np.nonzero(~(errors <= np.float32(1.5 if size > 16 else 3) * noise))
-        if not at[0].size:
+        suspects = np.flatnonzero(~(errors <= np.float32(3) * noise))
+        if not suspects.size:
             return None
+        at = np.divmod(suspects, self._decoder.groups)
         row_noise = sums.steps**2 * np.float32(size / 12)
         error, weight, product, step, own_noise = errors[at], weights[at], cross[at], steps[at], noise[at]
         leeway = 1.5 * touchiness**0.5 * step * np.minimum(np.sqrt(weight), step * self._grid.steps)

@@ -1,6 +1,5 @@
 """Every kind of finding, and the collector that folds thousands of cases into a few lines."""
 
-import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,21 +67,18 @@ def _printable(text: str) -> str:
 
 
 class Findings:
-    """Cases with the same code and summary become one finding. Threads may add at once."""
+    """Cases with the same code and summary become one finding."""
 
     def __init__(self, strict: bool = False) -> None:
         self._strict = strict
         self._cases: dict[tuple[str, str], dict[str, str | None]] = {}
-        self._lock = threading.Lock()
 
     def add(self, code: str, summary: str, *cases: str) -> None:
         """Something about files or settings."""
-        with self._lock:
-            self._cases.setdefault((code, summary), {}).update(dict.fromkeys(cases))
+        self._cases.setdefault((code, summary), {}).update(dict.fromkeys(cases))
 
     def add_tensor(self, code: str, summary: str, tensor: str, detail: str = "") -> None:
-        with self._lock:
-            self._cases.setdefault((code, summary), {})[f"{tensor} ({detail})" if detail else tensor] = tensor
+        self._cases.setdefault((code, summary), {})[f"{tensor} ({detail})" if detail else tensor] = tensor
 
     def collect(self) -> list[Finding]:
         findings = []

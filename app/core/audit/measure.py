@@ -9,7 +9,7 @@ from app.core.audit.reader import Array, Floats, Reader
 from app.core.audit.scheme import Scheme
 from app.core.model.anatomy import Linear
 
-BLOCK_ELEMENTS = 2**16
+BLOCK_ELEMENTS = 2**17
 # Finer steps than this are lost to the range of F16 and FP8 scales, in rows too small to matter.
 SMALLEST_STEP = 3e-5
 _SAMPLE_ELEMENTS = 2**14
@@ -36,6 +36,7 @@ class Sums:
     """With w the source's weights and e = decoded - w: Σe², Σw², Σew and Σe along the first axis."""
 
     groups: Floats  # [4, rows, groups]
+    rows: Floats  # [4, rows]
     columns: Floats  # [4, columns], each row counted in its own steps.
     steps: Floats  # [rows]. The step that each row's largest source weight calls for.
     worst: Floats  # [rows]. Each row's largest error, squared, in steps.
@@ -47,12 +48,13 @@ class Meter:
         self._decoder, self._source, self._linear, self._order = decoder, source, linear, order
         self._grid = Grid.of(decoder.scheme)
         self._height = max(1, BLOCK_ELEMENTS // linear.columns)
-        self._ones = np.ones(decoder.group_size, np.float32)
+        self._ones = np.ones(linear.columns, np.float32)
 
     def measure(self, panel: Panel) -> Sums:
         rows, columns = len(panel.codes), self._linear.columns
         sums = Sums(
             groups=np.empty((4, rows, self._decoder.groups), np.float32),
+            rows=np.empty((4, rows), np.float32),
             columns=np.zeros((4, columns), np.float32),
             steps=np.empty(rows, np.float32),
             worst=np.empty(rows, np.float32),
@@ -68,12 +70,13 @@ class Meter:
             np.square(errors, out=planes[0])
             np.square(weights, out=planes[1])
             np.multiply(errors, weights, out=planes[2])
-            sums.groups[:, block] = self._sum_groups(planes)
+            sums.groups[:, block] = by_group = self._sum_groups(planes)
+            sums.rows[:, block] = by_group @ self._ones[: self._decoder.groups]
             where = planes[:2].argmax(axis=2)  # Twice as fast as `max`.
             worst, largest = planes[_FIRST_TWO, np.arange(len(weights)), where]
             steps = np.maximum(np.sqrt(largest) / self._grid.steps, least[block], out=sums.steps[block])
             # A row that is over a step off throughout must not drown the others.
-            per_step = 1 / np.maximum(steps * steps, sums.groups[0, block].sum(axis=1) / columns)
+            per_step = 1 / np.maximum(steps * steps, sums.rows[0, block] / columns)
             sums.columns[:3] += per_step @ planes[:3]
             sums.columns[3] += np.sqrt(per_step) @ errors
             sums.worst[block], sums.worst_column[block] = worst * per_step, where[0]
@@ -112,4 +115,4 @@ class Meter:
         if columns % size:
             return np.add.reduceat(planes, np.arange(0, columns, size), axis=2)
         # BLAS sums short runs several times faster than `sum` does.
-        return (planes.reshape(4, -1, size) @ self._ones).reshape(4, -1, columns // size)
+        return (planes.reshape(4, -1, size) @ self._ones[:size]).reshape(4, -1, columns // size)

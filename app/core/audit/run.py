@@ -1,11 +1,8 @@
 """The audit from end to end: names and headers first, then every byte."""
 
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from app.core.audit.accounting import Accountant, Ledger
@@ -26,9 +23,6 @@ from app.core.errors import QuantkilnError
 from app.core.model.anatomy import dissect
 from app.core.model.contents import Contents
 from app.core.model.folder import read_folder
-
-# Python holds its lock between NumPy's calls, and those are short, so more threads only queue.
-MAX_THREADS = 2
 
 Progress = Callable[[int, int], None]
 """Called with the tensors and modules done, and their total."""
@@ -137,21 +131,14 @@ def _read_everything(
     progress: Progress,
     findings: Findings,
 ) -> list[Result]:
-    # Untouched tensors go first: the embeddings are the longest single task.
-    tasks: list[Callable[[], Result | None]] = [
-        partial(compare_copy, copy, checkpoint, origin, findings)
-        for origin, copies in ((source, ledger.copies), (wrapper, ledger.lent))
-        if origin
-        for copy in sorted(copies, key=lambda copy: -copy.elements)
-    ]
-    tasks += [partial(check_module, item, checkpoint, source, findings) for item in packed]
+    # One thread: NumPy's calls on cache-sized blocks are too short to gain from more.
+    copies = [(copy, source) for copy in ledger.copies] + [(copy, wrapper) for copy in ledger.lent if wrapper]
+    total = len(copies) + len(packed)
+    for done, (copy, origin) in enumerate(copies, 1):
+        compare_copy(copy, checkpoint, origin, findings)
+        progress(done, total)
     results = []
-    pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
-    try:
-        for done, result in enumerate(pool.map(lambda task: task(), tasks), 1):
-            if result:
-                results.append(result)
-            progress(done, len(tasks))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for done, item in enumerate(packed, len(copies) + 1):
+        results.append(check_module(item, checkpoint, source, findings))
+        progress(done, total)
     return results
