@@ -3,7 +3,6 @@
 import errno
 import logging
 import re
-import shutil
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -13,19 +12,21 @@ from pathlib import Path
 
 from app.core.errors import Problem, QuantkilnError
 from app.core.hardware import Stage
-from app.core.manifest import sha256_of
 from app.core.protocol import StepRequest, Workspace
+from app.core.redaction import redact
 from app.services.context import Service
 from app.services.leases import Lease, Outcome, StoredFiles
-from app.services.planning import DATASET_FIELD, is_upload
-from app.services.reuse import build_key
+from app.services.model_cache import downloading, in_use, snapshots_of
+from app.services.planning import is_upload
+from app.services.secrets import known_secrets
 from app.services.workers import LiveWorker
 from workers.runtime.child import DISK_FULL, Launch, run_child
-from workers.runtime.environment import secrets_of, step_environment
+from workers.runtime.environment import step_environment
 from workers.runtime.reporter import Reporter
 from workers.runtime.scratch import Held, attempt_folder, resume_folder
+from workers.runtime.sources import MODEL_CHANGED, WeightWatch, copy_dataset
 from workers.runtime.transfer import Transfer
-from workers.steps.catalog import AUDIT, Step
+from workers.steps.catalog import AUDIT, FETCH, Step
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +53,16 @@ class Attempt:
         self._reporter = Reporter(host.service, lease, [*names, "upload"] if self._builds else ["download", *names])
         self._transfer = Transfer(host.service.store, self._reporter, self._check_wanted, self._settings.retry_seconds)
         self._reports = dict(lease.reports)
-        self._resume_folder = (
-            self._settings.scratch / "resume" / build_key(lease.spec, lease.plan, lease.dataset_digest)
-        )
+        self._secrets = known_secrets(self._settings)
+        self._snapshots = snapshots_of([lease.plan.source, lease.plan.wrapper])
         self._resume: Held | None = None
 
     def run(self, worker: LiveWorker) -> bool:
         """Returns whether the database accepted the outcome."""
         with self._reporter, ExitStack() as cleanup:
             outcome = self._outcome(cleanup)
-        if outcome.stored or self._reporter.unwanted.is_set():
-            shutil.rmtree(self._resume_folder, ignore_errors=True)
-            if self._resume and (outcome.stored or self._reporter.cancelled):
+            tainted = outcome.error is not None and outcome.error.code == MODEL_CHANGED
+            if self._resume and (outcome.stored or self._reporter.cancelled or tainted):
                 self._resume.keep = False
         return self._reporter.commit(worker, outcome, self._host.stopping)
 
@@ -75,6 +74,8 @@ class Attempt:
                 name = lease.build_key if lease.spec.reuse else lease.job_id
                 self._resume = cleanup.enter_context(resume_folder(scratch, name))
             self._locks += [held.lock for held in (own, self._resume) if held]
+            for snapshot in self._snapshots:
+                cleanup.enter_context(in_use(snapshot))
             error, stored = self._work(Workspace(own.folder))
             return Outcome(self._reports, error, stored)
         except _InterruptedError:
@@ -84,10 +85,10 @@ class Attempt:
             return Outcome(self._reports, refusal.problem)
         except Exception as exception:
             log.exception("The worker failed in %s", self._lease.job_id, extra={"job_id": self._lease.job_id})
-            self._reporter.write(traceback.format_exc())
+            self._reporter.write(redact(traceback.format_exc(), self._secrets))
             if getattr(exception, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 return Outcome(self._reports, DISK_FULL)
-            message = f"The worker failed: {exception!r:.300}"
+            message = f"The worker failed: {redact(repr(exception), self._secrets):.300}"
             return Outcome(self._reports, Problem(code="worker_error", message=message, hint="See the job's log."))
 
     def _work(self, workspace: Workspace) -> tuple[Problem | None, StoredFiles | None]:
@@ -96,10 +97,14 @@ class Attempt:
             with self._own_step("download"):
                 self._transfer.download(lease.checkpoint_id, lease.stored, workspace)
         dataset_file = self._dataset_file(workspace) if self._builds else None
-        error = None
+        error, weights = None, WeightWatch(workspace)
         for index, step in enumerate(self._steps):
             folder = workspace.root / "steps" / f"{index}-{step.name}"
-            if error := self._run_step(step, workspace, folder, dataset_file):
+            with downloading(self._snapshots if step.name == FETCH.name else []):
+                error = self._run_step(step, workspace, folder, dataset_file)
+            if self._builds:
+                weights.check()
+            if error:
                 if step.name != AUDIT.name:  # What fails its audit is still kept, to be looked into.
                     return error, None
                 break
@@ -117,7 +122,6 @@ class Attempt:
             workspace=workspace,
             gpus=lease.gpus,
             dataset_file=dataset_file,
-            resume_folder=self._resume_folder,
             resume_folder=self._resume.folder / "saved" if self._resume else None,
             vllm=self._host.vllm,
             reports=self._reports,
@@ -128,7 +132,7 @@ class Attempt:
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         }
         environment = step_environment(self._settings, step.secrets) | devices
-        launch = Launch(step, request, folder, environment, self._locks, list(secrets_of(self._settings).values()))
+        launch = Launch(step, request, folder, environment, self._locks, self._secrets)
         self._check_wanted()
         self._reporter.begin_step(step.name)
         result = run_child(launch, self._reporter, self._check_wanted)
@@ -144,15 +148,7 @@ class Attempt:
             path = workspace.root / f"dataset{ending[0] if ending else ''}"
             self._transfer.download_dataset(name, path, digest)
             return path
-        if not Path(name).is_absolute():
-            return None
-        if not Path(name).is_file():
-            hint = "Mount it at the same path on the workers, or upload it."
-            raise QuantkilnError("dataset_not_found", f"This worker has no file {name}.", hint, DATASET_FIELD)
-        if sha256_of(Path(name)) != digest:
-            message = f"{name} changed after the job was planned."
-            raise QuantkilnError("dataset_changed", message, "Submit it again.", DATASET_FIELD)
-        return Path(name)
+        return copy_dataset(Path(name), workspace, digest) if Path(name).is_absolute() else None
 
     @contextmanager
     def _own_step(self, name: str) -> Iterator[None]:
