@@ -33,4 +33,4 @@ def inspect(
     sys.stdout.flush()
     for note in facts.notes:
         typer.echo(f"Warning: {note}", err=True)
-    typer.echo(f"{facts.rows:,} samples ({facts.kind}), about {facts.estimated_tokens:,} tokens.", err=True)
+    typer.echo(f"Samples: {facts.rows:,} ({facts.kind}). Tokens: about {facts.estimated_tokens:,}.", err=True)

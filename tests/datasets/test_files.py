@@ -201,6 +201,7 @@ def test_repeats_add_rows_but_no_tokens(write):
     assert (often.rows, often.estimated_tokens) == (200, once.estimated_tokens)
 
 
+@pytest.mark.slow
 def test_a_gzip_bomb_is_refused_in_little_memory(write):
     path = write("a.txt.gz", gzip.compress(b"a\n" * 2**22) * (MAX_BYTES // 2**23 + 1))
     tracemalloc.start()

@@ -62,7 +62,9 @@ def reports(**verification):
         "audit": {"passed": True, "findings": [], "quantized_modules": 96, "untouched_tensors": 195, "error": 0.11},
         "verification": {
             "passed": True, "engine": "vllm", "engine_version": "0.26.0", "gpu": "H100", "gpu_count": 1,
-            "verified": "W4A16", "startup_seconds": 80, "perplexity_ratio": 1.042, "samples": 16, "tokens": 8176,
+            "verified": "W4A16", "startup_seconds": 80,
+            "differences": [{"name": "--dtype", "published": None, "tested": "--dtype float16", "reason": "Ampere."}],
+            "perplexity_ratio": 1.042, "samples": 16, "tokens": 8176,
             "limits": [{"name": "perplexity_ratio", "value": 1.042, "limit": 1.1, "passed": True}],
             "probes": [{"name": "image", "status": "skipped", "detail": "No vision tower."}],
         } | verification,

@@ -41,7 +41,12 @@ def test_every_table_shows_what_was_measured():
     expected = {
         "Model": ["6.00 GB (5.59 GiB), 33% of the original", "`model.layers.*`"],
         "Recipe": ["200 samples of 1,024 tokens from `allenai/c4`", "| `lm_head` | 1 | 1.0B | no | Logits. |", "`a.b`"],
-        "Serving": ["vllm serve .", "| `--max-model-len 8192` | The longest request."],
+        "Serving": [
+            "vllm serve .",
+            "| `--dtype float16` | Ampere. |",
+            "2 x 12 GiB",
+            "| `--max-model-len 8192` | The longest request.",
+        ],
         "Quality": ["| 1.042 | at most 1.100 | passed |", "| Top-1 agreement | not measured |", "| image | skipped |"],
         "Speed": ["| 384 (saturated) | 32, 256 | 6.8 | 2,606 |", "| 74.0 | 1.50x |", "| code |", "| 130 | latency |"],
         "Coding": ["**Only a part of the tasks ran**", "| 10 of 164 | 80.0% (49.0% to 94.0%) | 90.0%", "| 1, 0 |"],

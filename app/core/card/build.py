@@ -1,5 +1,6 @@
 """The card's sections on what was built, how to serve it and how to build it again."""
 
+from collections import defaultdict
 from typing import Any
 
 import yaml
@@ -10,6 +11,7 @@ from app.core.datasets.report import CalibrationReport
 from app.core.plan.types import AcceptedPlan
 from app.core.proof.verification import Verification
 from app.core.serving import build_serve_command
+from app.core.serving.command import Difference
 from app.core.spec import Spec
 from app.core.text import format_bytes
 
@@ -87,7 +89,8 @@ def serving_section(spec: Spec, plan: AcceptedPlan, verification: Verification |
     ]
     notes = [text(note) for note in command.notes]
     notes.append(f"Valid tensor-parallel sizes: {', '.join(map(str, plan.tensor_parallel_sizes))}.")
-    if fits := [f"{fit.cards} x {fit.memory_gib:g} GiB" for fit in plan.serving.cards if fit.cards]:
+    smallest = {fit.cards: fit.memory_gib for fit in sorted(plan.serving.cards, key=lambda fit: -fit.memory_gib)}
+    if fits := [f"{cards} x {memory:g} GiB" for cards, memory in smallest.items() if cards]:
         notes.append(f"Estimated to fit at {plan.serving.max_model_len:,} tokens: {', '.join(fits)}.")
     shown = fenced("sh", command.render(multiline=True))
     return section("Serving", needs, shown, table(settings), bullets(notes), _as_tested(verification))
@@ -95,7 +98,8 @@ def serving_section(spec: Spec, plan: AcceptedPlan, verification: Verification |
 
 def rebuild_section(spec: Spec, plan: AcceptedPlan, calibration: CalibrationReport | None) -> str:
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_REBUILT)
-    fields |= plan.model_dump(mode="json", include={"method", "backend", "save_format"})
+    fields |= plan.model_dump(mode="json", include={"backend", "save_format"})
+    fields["method"] = plan.method.model_dump(include={"type", "bits"}) | plan.method.model_dump(exclude_defaults=True)
     fields["calibration"] = spec.calibration.model_dump(mode="json", exclude_none=True)
     if calibration:
         fields["calibration"] |= calibration.model_dump(include={"config", "split"}, exclude_none=True)
@@ -113,15 +117,18 @@ def versions(by_package: dict[str, str]) -> str:
 def _as_tested(verification: Verification | None) -> str:
     if verification is None or verification.engine != "vllm":
         return "This command has not been run."
+    by_reason: defaultdict[str, list[Difference]] = defaultdict(list)
+    for difference in verification.differences:
+        by_reason[difference.reason].append(difference)
     rows = [
         {
-            "Above": code(difference.published or "") or "absent",
-            "Tested": code(difference.tested or "") or "absent",
-            "Why": text(difference.reason),
+            "Tested with": ", ".join(code(part.tested) for part in parts if part.tested),
+            "Without": ", ".join(code(part.published) for part in parts if part.published),
+            "Why": text(reason),
         }
-        for difference in verification.differences
+        for reason, parts in by_reason.items()
     ]
-    return f"The tested command differed in these settings:\n\n{table(rows)}" if rows else "It was tested as it stands."
+    return f"The tested command differed:\n\n{table(rows)}" if rows else "It was tested as it stands."
 
 
 def _calibration(report: CalibrationReport) -> str:

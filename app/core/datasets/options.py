@@ -1,7 +1,28 @@
-"""Which of `calibration`'s fields apply to which source."""
+"""What `calibration` demands of its source. The plan and the tokenize step hold it to the same rules."""
+
+import math
 
 from app.core.errors import QuantkilnError
+from app.core.spec.proof import Verify
 from app.core.spec.recipe import BUILTIN_DATASET, Calibration
+
+MIN_CALIBRATION_TOKENS = 2048
+MIN_HELD_OUT_SAMPLES = 2
+MAX_HELD_OUT_SHARE = 1 / 3
+
+
+def least_calibration_tokens(calibration: Calibration, widest_input: int = 0) -> int:
+    """Whole samples, and never more than the spec asks for."""
+    samples = math.ceil(max(MIN_CALIBRATION_TOKENS, widest_input) / calibration.max_length)
+    return min(samples, calibration.samples) * calibration.max_length
+
+
+def least_dataset_tokens(calibration: Calibration, verify: Verify | None, widest_input: int) -> int:
+    calibrated = least_calibration_tokens(calibration, widest_input)
+    if verify is None:
+        return calibrated
+    with_held_out = min(calibrated + verify.samples * verify.max_length, calibrated / (1 - MAX_HELD_OUT_SHARE))
+    return round(max(with_held_out, MIN_HELD_OUT_SAMPLES * verify.max_length / MAX_HELD_OUT_SHARE))
 
 
 def refuse_unused_fields(calibration: Calibration, is_file: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from app.core.datasets.options import least_dataset_tokens
 from app.core.model.anatomy import Linear, Role
 from app.core.plan.backends import backend_obstacles
 from app.core.plan.draft import Draft, fitting_group_size
@@ -97,7 +98,7 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
     if available is None:
         return
     held_out = spec.verify.samples * spec.verify.max_length if spec.verify else 0
-    needed = max(widest, calibration.max_length) + (2 * spec.verify.max_length if spec.verify else 0)
+    needed = least_dataset_tokens(calibration, spec.verify, widest)
     if available < needed:
         message = f"The data set has about {available:,} tokens; calibrating and checking this model needs {needed:,}."
         findings.refuse("too_little_calibration", "calibration.dataset", message, "Add text, or use builtin:python.")

@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from app.core.datasets.documents import fingerprint
+from app.core.datasets.options import MAX_HELD_OUT_SHARE
 from app.core.datasets.samples import Sample, text_of
 
 # More than any tokenizer needs, so that the documents kept always fill the tokens wanted.
 _CHARACTERS_KEPT_PER_TOKEN = 24
-_MAX_HELD_OUT_SHARE = 1 / 3
 # Held-out documents have the lowest digests. Calibrating on this part of the range last makes the checkpoint
 # independent of `verify` unless text is scarce.
 _RESERVED_DIGESTS = 2**64 // 8
@@ -25,7 +25,7 @@ _MIN_SENTENCE_CHARACTERS = 48
 
 def held_out_order(documents: Iterable[Sample], tokens: int) -> list[Sample]:
     candidates, characters = _lowest(documents, _digest, 4 * tokens)
-    allowed = characters * _MAX_HELD_OUT_SHARE
+    allowed = characters * MAX_HELD_OUT_SHARE
     chosen = []
     for document in candidates:
         if (size := len(text_of(document))) <= allowed:

@@ -7,6 +7,7 @@ import numpy as np
 
 from app.core.datasets.facts import kind_of
 from app.core.datasets.limits import dataset_error
+from app.core.datasets.options import MIN_HELD_OUT_SAMPLES, least_calibration_tokens
 from app.core.datasets.report import CalibrationReport
 from app.core.spec.proof import Verify
 from workers.steps.context import StepContext
@@ -15,8 +16,6 @@ from workers.steps.tokenize.packing import Packed, Tokens, pack
 from workers.steps.tokenize.selection import calibration_order, held_out_order
 from workers.steps.tokenize.sources import Source, open_source
 
-MIN_CALIBRATION_TOKENS = 2048
-MIN_HELD_OUT_SAMPLES = 2
 _MORE_TEXT = "Give more text, or use `builtin:python`. Rows that repeat count once."
 
 
@@ -34,7 +33,7 @@ def tokenize(context: StepContext) -> None:
     documents = calibration_order(source.documents(wanted), wanted, calibration.seed, held_out.used if held_out else [])
     context.progress(f"Tokenizing {calibration.samples:,} samples of {calibration.max_length:,} tokens")
     packed = pack(documents, encoder, calibration.samples, calibration.max_length)
-    floor = min(wanted, max(MIN_CALIBRATION_TOKENS, calibration.max_length))
+    floor = least_calibration_tokens(calibration)
     if packed.tokens.size < floor:
         message = (
             f"{calibration.dataset} fills {len(packed.tokens):,} samples of {calibration.max_length:,} tokens"
