@@ -17,6 +17,8 @@ SPEC_BODY: dict[str, Any] = {
 }
 """For the `openapi_extra` of a route that takes a `SpecBody`."""
 
+MAX_BODY_BYTES = 2**20
+
 
 async def limited_stream(request: Request, limit: int, hint: str) -> AsyncIterator[bytes]:
     """Refuses on the declared length before reading a byte, and on the true length as soon as it is passed."""

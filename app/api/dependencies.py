@@ -7,6 +7,7 @@ from fastapi import Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from app.api.errors import HttpError
+from app.api.rates import limit_key, limit_stranger
 from app.core.states import Role
 from app.db.models import ApiKey
 from app.services.context import Service
@@ -26,11 +27,15 @@ After = Annotated[str | None, Query(max_length=64, description="The id of the la
 Cursor = Annotated[int, Query(ge=0, lt=2**53)]
 
 
-def _caller(service: ServiceDep, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> ApiKey:
+def _caller(
+    request: Request, service: ServiceDep, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+) -> ApiKey:
     if bearer:
         with service.db.read() as session:
             if key := authenticate(session, bearer.credentials):
+                limit_key(request, key.id)
                 return key
+    limit_stranger(request)
     message = "The key is unknown or revoked." if bearer else "The request has no key."
     hint = "Send `Authorization: Bearer KEY`, with a key from `quantkiln keys create`."
     raise HttpError(401, "unauthorized", message, hint, {"WWW-Authenticate": "Bearer"})

@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from app.core.errors import InvalidSpecError, Problem, QuantkilnError
 from app.core.hub_errors import HUB_UNAVAILABLE
 from app.services.errors import ConflictError, NotFoundError, TooLargeError
+from app.services.rates import RateLimitedError
 from app.storage import MissingFileError, StorageError
 
 PROBLEM_TYPE = "application/problem+json"
@@ -82,6 +83,8 @@ def install_error_handlers(app: FastAPI) -> None:
 def _refused(_request: Request, error: QuantkilnError) -> JSONResponse:
     if isinstance(error, HttpError):
         return problem_response(error.status, error.problem, error.headers)
+    if isinstance(error, RateLimitedError):
+        return problem_response(429, error.problem, error.headers)
     if status := _STATUSES.get(type(error)):
         return problem_response(status, error.problem, _RETRY_SOON if status == 503 else None)
     if all(problem.code == HUB_UNAVAILABLE for problem in error.problems):  # The same request may work later.

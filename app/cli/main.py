@@ -8,9 +8,11 @@ import typer
 from app import __version__
 from app.cli.audit import audit
 from app.cli.datasets import datasets
+from app.cli.jobs import jobs
 from app.cli.keys import keys
 from app.cli.output import print_problems
 from app.cli.plan import plan
+from app.cli.prune import prune
 from app.cli.run import run
 from app.cli.serve import api, migrate, up, worker
 from app.core.errors import QuantkilnError
@@ -20,9 +22,10 @@ cli.command()(plan)
 cli.command()(run)
 cli.command()(audit)
 cli.command()(up)
+cli.add_typer(jobs, name="jobs")
 cli.add_typer(keys, name="keys")
 cli.add_typer(datasets, name="datasets")
-for command in (migrate, api, worker):
+for command in (migrate, api, worker, prune):
     cli.command(rich_help_panel="Production")(command)
 
 

@@ -1,5 +1,6 @@
 """The commands that run the service: all of it at once, or a part at a time."""
 
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -27,16 +28,16 @@ def up(port: Port = DEFAULT_PORT) -> None:
     from app.settings import load_settings
 
     settings = load_settings()
-    configure_logging(settings.log_level)
+    configure_logging(settings)
     service = open_service(settings)
     migrate_schema(service.db)
     interrupt_on_sigterm()
     with suppress(KeyboardInterrupt), listen("127.0.0.1", port) as listener, LocalPools(service):
         with service.db.read() as session:
             has_key = any(key.revoked_at is None for key in list_keys(session))
-        stderr.print(f"Quantkiln is up at {url_of(listener)}, with its state in {settings.home}", soft_wrap=True)
+        _announce(f"Quantkiln is up at {url_of(listener)}, with its state in {settings.home}", settings.log_format)
         if not has_key:
-            stderr.print("There is no key yet. Make one with: quantkiln keys create --role admin", soft_wrap=True)
+            _announce("There is no key yet. Make one with: quantkiln keys create --role admin", settings.log_format)
         web_server(service).run([listener])
 
 
@@ -51,12 +52,12 @@ def api(
     from app.settings import load_settings
 
     settings = load_settings()
-    configure_logging(settings.log_level)
+    configure_logging(settings)
     service = open_service(settings)
     require_schema(service.db)
     interrupt_on_sigterm()
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
-        stderr.print(f"Quantkiln's API is up at {url_of(listener)}", soft_wrap=True)
+        _announce(f"Quantkiln's API is up at {url_of(listener)}", settings.log_format)
         web_server(service).run([listener])
 
 
@@ -77,3 +78,10 @@ def migrate() -> None:
 
     migrate_schema(open_database(load_settings()))
     stderr.print("The database is up to date.")
+
+
+def _announce(message: str, log_format: str) -> None:
+    if log_format == "json":
+        logging.getLogger(__name__).info(message)
+    else:
+        stderr.print(message, soft_wrap=True)

@@ -30,7 +30,7 @@ def web_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service),
         log_config=None,
-        access_log=service.settings.log_level == "debug",
+        access_log=False,  # The application writes its own.
         server_header=False,
         timeout_graceful_shutdown=5,
     )

@@ -32,7 +32,7 @@ class Workspace:
 
     @property
     def source(self) -> Path:
-        """A link to the source model's folder, made by the fetch step."""
+        """The source model's folder, made by the fetch step. Its weights are links."""
         return self.root / "source"
 
     @property

@@ -32,7 +32,7 @@ def manifest_of(artifact: Artifact) -> list[ManifestEntry]:
     return [by_path[path] for path in sorted(by_path)]
 
 
-def delete_artifact(session: Session, artifact_id: str) -> None:
+def delete_artifact(session: Session, artifact_id: str, how: str = "was deleted") -> None:
     job = lock_job(session, find_artifact(session, artifact_id).job_id)
     session.expire_all()  # Someone else may have got there before the lock was ours.
     checkpoint_id = find_artifact(session, artifact_id).checkpoint_id
@@ -40,7 +40,7 @@ def delete_artifact(session: Session, artifact_id: str) -> None:
         raise ConflictError("artifact_in_use", f"{job.id} is still checking it.", "Wait for the job, or cancel it.")
     checkpoint = session.get_one(Checkpoint, checkpoint_id, with_for_update=True)
     job.artifact = None
-    add_event(session, job, "artifact.deleted", f"{artifact_id} was deleted.")
+    add_event(session, job, "artifact.deleted", f"{artifact_id} {how}.")
     if not session.scalar(select(Artifact.id).where(Artifact.checkpoint_id == checkpoint_id).limit(1)):
         session.delete(checkpoint)
         discard(session, f"{CHECKPOINTS}/{checkpoint_id}")

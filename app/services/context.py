@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from app.broker import Broker
 from app.core.errors import QuantkilnError
 from app.db.engine import Database
+from app.services.rates import RateLimits
 from app.settings import Settings
 from app.storage import Store, open_store
 
@@ -15,6 +16,7 @@ class Service:
     db: Database
     store: Store
     broker: Broker
+    rates: RateLimits
 
     def close(self) -> None:
         self.broker.close()
@@ -31,4 +33,5 @@ def open_database(settings: Settings) -> Database:
 
 
 def open_service(settings: Settings) -> Service:
-    return Service(settings, open_database(settings), open_store(settings.storage), Broker(settings.broker))
+    systems = open_database(settings), open_store(settings.storage), Broker(settings.broker)
+    return Service(settings, *systems, RateLimits(settings))

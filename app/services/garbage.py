@@ -18,7 +18,8 @@ def discard(session: Session, prefix: str, delay: timedelta = timedelta()) -> No
     session.add(Garbage(prefix=prefix, due_at=utcnow() + delay))
 
 
-def collect_garbage(service: Service) -> None:
+def collect_garbage(service: Service) -> int:
+    """Delete some of what is due, and return how much."""
     with service.db.read() as session:
         due = session.execute(select(Garbage.id, Garbage.prefix).where(Garbage.due_at <= utcnow()).limit(100)).all()
         in_use = {prefix for _, prefix in due if _in_use(session, prefix)}
@@ -27,6 +28,7 @@ def collect_garbage(service: Service) -> None:
             service.store.delete(prefix)
         with service.db.write() as session:
             session.execute(delete(Garbage).where(Garbage.id == garbage_id))
+    return len(due)
 
 
 def _in_use(session: Session, prefix: str) -> bool:

@@ -2,11 +2,11 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from time import monotonic
 
 from app.services.context import Service
 from app.services.garbage import collect_garbage
@@ -53,8 +53,8 @@ class Reaper:
         since, self._answering_since = self._answering_since, None
         with service.db.write() as session:
             expired = expired_runs(session)
-        self._answering_since = since or time.monotonic()
-        if time.monotonic() - self._answering_since >= service.settings.lease_seconds:
+        self._answering_since = since or monotonic()
+        if monotonic() - self._answering_since >= service.settings.lease_seconds:
             for run_id in expired:
                 with service.db.write() as session:
                     reap(session, service.settings, run_id)

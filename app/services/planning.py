@@ -1,5 +1,6 @@
 """Gather what the planner needs, and every problem met on the way. No database: `quantkiln plan` runs this too."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from app.core.datasets.options import refuse_unused_fields
 from app.core.errors import Problem, QuantkilnError
 from app.core.hardware import WorkerFacts
 from app.core.manifest import sha256_of
-from app.core.model.folder import require_under_roots
+from app.core.paths import open_real, real_path
 from app.core.plan.planner import make_plan
 from app.core.plan.types import Plan
 from app.core.spec import Spec
@@ -108,11 +109,10 @@ def _find_data(calibration: Calibration, surroundings: Surroundings) -> Calibrat
 
 
 def _local_data(path: Path, column: str | None, roots: Sequence[Path] | None) -> CalibrationData:
-    if roots is not None:
-        require_under_roots(path, roots, DATASET_FIELD)
+    real = real_path(path, roots, DATASET_FIELD)
     try:
-        if path.is_file():
-            return _read_data(path, column, path.stat().st_ctime_ns, path.stat().st_size)
+        if real.is_file():
+            return _read_data(real, path.name, column, real.stat().st_ctime_ns)
         reason = "it is not a file"
     except OSError as error:
         reason = str(error.strerror)
@@ -121,6 +121,9 @@ def _local_data(path: Path, column: str | None, roots: Sequence[Path] | None) ->
 
 
 @lru_cache(maxsize=32)  # A form asks for a plan on every edit.
-def _read_data(path: Path, column: str | None, *_version: int) -> CalibrationData:
-    tokens = inspect_dataset(path, column).estimated_tokens
-    return CalibrationData(sha256_of(path), tokens)
+def _read_data(real: Path, name: str, column: str | None, _version: int) -> CalibrationData:
+    with open_real(real) as file:
+        # The readers open it several times. This name stays with the open file, whatever is put in its place.
+        path = Path(f"/proc/self/fd/{file.fileno()}") if sys.platform == "linux" else real
+        tokens = inspect_dataset(path, column, name).estimated_tokens
+        return CalibrationData(sha256_of(path), tokens)

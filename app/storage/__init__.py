@@ -11,6 +11,9 @@ __all__ = ["MissingFileError", "StorageError", "Store", "open_store"]
 
 def open_store(url: str) -> Store:
     if url.startswith("s3://"):
+        if "@" in url:  # The client would take them for part of the bucket's name, and quote them in every error.
+            hint = "Use s3://BUCKET/PREFIX, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            raise QuantkilnError("invalid_setting", "QUANTKILN_STORAGE_URL cannot hold credentials.", hint)
         try:
             from app.storage.s3 import S3Store
         except ImportError:

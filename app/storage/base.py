@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from app.core.errors import QuantkilnError
+from app.core.redaction import redact
 
 CHUNK_BYTES = 2**20
 
@@ -15,7 +16,7 @@ OnBytes = Callable[[int], None]
 class StorageError(QuantkilnError):
     def __init__(self, reason: object) -> None:
         hint = "Check QUANTKILN_STORAGE_URL, its credentials and its free space."
-        super().__init__("storage_unavailable", f"The store failed: {reason}", hint)
+        super().__init__("storage_unavailable", redact(f"The store failed: {reason}"), hint)
 
 
 class MissingFileError(QuantkilnError):

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from app.core.errors import Problem
 from app.core.processes import module_command
 from app.core.protocol import EVENTS_FILE, LOG_FILE, REQUEST_FILE, RESULT_FILE, StepEvent, StepRequest, StepResult
+from app.core.redaction import redact
 from workers.runtime import supervisor
 from workers.runtime.reporter import Reporter
 from workers.steps.catalog import Step
@@ -76,7 +77,7 @@ def run_child(launch: Launch, reporter: Reporter, check_wanted: Callable[[], Non
             relay.finish()
 
     with suppress(OSError, ValidationError):
-        return StepResult.model_validate_json(_redact((folder / RESULT_FILE).read_text("utf-8"), launch.secrets))
+        return StepResult.model_validate_json(redact((folder / RESULT_FILE).read_text("utf-8"), launch.secrets))
     if child.returncode == supervisor.SIGNAL_BASE + signal.SIGTERM:
         time.sleep(0.5)  # systemd signals a whole service at once, and the worker's own signal may be a moment behind.
         check_wanted()
@@ -113,7 +114,7 @@ class _Relay:
 
     def finish(self) -> None:
         self.pass_on()
-        if rest := _redact(self._log.read(_READ_BYTES).decode(errors="replace"), self._secrets):
+        if rest := redact(self._log.read(_READ_BYTES).decode(errors="replace"), self._secrets):
             self._write(rest + "\n")
 
     def _write(self, text: str) -> None:
@@ -131,10 +132,4 @@ class _Relay:
         file.seek(len(whole) - len(data), 1)
         if flooded:
             whole = b"[... lines dropped ...]\n" + whole.partition(b"\n")[2] if whole else b""
-        return _redact(whole.decode(errors="replace"), self._secrets)
-
-
-def _redact(text: str, secrets: Sequence[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "[redacted]")
-    return text
+        return redact(whole.decode(errors="replace"), self._secrets)

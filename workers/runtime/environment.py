@@ -1,11 +1,13 @@
 """What a step is told of the worker's environment: an allow-list, and only its own secrets."""
 
 import os
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from app.core.processes import with_import_path
+from app.core.redaction import is_secret_name
+from app.core.sandbox import BWRAP_VARIABLE
+from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE
 from app.settings import Settings, reveal
 
 _ALLOWED = (
@@ -14,22 +16,21 @@ _ALLOWED = (
     "OMP_*", "MKL_*", "OPENBLAS_*", "TOKENIZERS_*", "HF_*", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_*",
     "SSL_CERT_*", "*_CA_BUNDLE", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy",
     "all_proxy", "no_proxy", "CUDA*", "NVIDIA_*", "NCCL_*", "TORCH*", "PYTORCH_*", "TRITON_*", "VLLM_*", "FLASHINFER_*",
-    "GPTQMODEL_*", "HUMANEVAL_OVERRIDE_PATH", "MBPP_OVERRIDE_PATH", "QUANTKILN_BWRAP",
+    "GPTQMODEL_*", "HUMANEVAL_OVERRIDE_PATH", "MBPP_OVERRIDE_PATH", BWRAP_VARIABLE, "QUANTKILN_BWRAP",
 )  # fmt: skip
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_|$)")
 
 
 def secrets_of(settings: Settings) -> dict[str, str]:
-    known = {"HF_TOKEN": settings.hf_token, "QUANTKILN_PUBLISH_TOKEN": settings.publish_token}
+    known = {"HF_TOKEN": settings.hf_token, PUBLISH_TOKEN_VARIABLE: settings.publish_token}
     return {name: value for name, secret in known.items() if (value := reveal(secret))}
 
 
+def plain_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _is_allowed(name) and not is_secret_name(name)}
+
+
 def step_environment(settings: Settings, secrets: Sequence[str] = ()) -> dict[str, str]:
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name in settings.step_env or (_is_allowed(name) and not _SECRET_NAME.search(name))
-    }
+    environment = plain_environment() | {name: os.environ[name] for name in settings.step_env if name in os.environ}
     environment |= {name: value for name, value in secrets_of(settings).items() if name in secrets}
     return with_import_path(environment) | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "NO_COLOR": "1"}
 

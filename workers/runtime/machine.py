@@ -17,6 +17,8 @@ from app.core.errors import QuantkilnError
 from app.core.hardware import Gpu, Stage, WorkerFacts
 from app.core.sandbox import sandbox_available
 from app.settings import Settings
+from workers.runtime.environment import plain_environment
+from workers.runtime.scratch import free_disk
 from workers.runtime.vllm import vllm_versions
 
 _PACKAGES = ("torch", "transformers", "gptqmodel", "llmcompressor", "compressed-tensors")
@@ -36,16 +38,11 @@ def describe_machine(settings: Settings, pool: Stage, vllm: list[str] | None) ->
         pool=pool,
         gpus=find_gpus(),
         ram_bytes=_ram_bytes(),
-        disk_bytes=free_disk(settings),
+        disk_bytes=free_disk(settings.scratch),
         versions=versions | (vllm_versions(vllm, settings) if verifies and vllm else {}),
         sandbox=verifies and sandbox_available(),
         can_publish=verifies and settings.publish_token is not None,
     )
-
-
-def free_disk(settings: Settings) -> int:
-    settings.scratch.mkdir(parents=True, exist_ok=True)
-    return shutil.disk_usage(settings.scratch).free
 
 
 def find_gpus() -> list[Gpu]:
@@ -55,7 +52,8 @@ def find_gpus() -> list[Gpu]:
         return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
-        rows = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True, env=plain_environment())
+        rows = answer.stdout.splitlines()
         gpus = [_gpu(*row) for row in csv.reader(rows, skipinitialspace=True) if row]
     except (OSError, subprocess.SubprocessError, ValueError, TypeError) as error:
         log.warning("nvidia-smi failed, so this worker uses no GPU: %s", error)

@@ -33,7 +33,7 @@ def main(catalog: Catalog) -> NoReturn:
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         settings = load_settings()
-        configure_logging(settings.log_level)
+        configure_logging(settings)
         service = open_service(settings)
         require_schema(service.db)
         name = options.name or f"{options.pool}@{socket.gethostname()}:{os.getpid()}"

@@ -29,7 +29,9 @@ class Reporter:
     def __init__(self, service: Service, lease: Lease, steps: Sequence[str]) -> None:
         self.unwanted = threading.Event()
         """Set once the job is cancelled or the lease is refused. A database that does not answer never sets it."""
+        self.cancelled = False
         self._service, self._lease = service, lease
+        self._extra = {"job_id": lease.job_id}
         self._steps: list[Json] = [{"name": name, "status": "pending"} for name in steps]
         self._current: Json = {"name": ""}
         self._began = 0.0
@@ -87,7 +89,7 @@ class Reporter:
             except SQLAlchemyError as error:
                 if not is_outage(error):
                     raise
-                log.warning("Could not commit %s yet: %s", self._lease.job_id, error)
+                log.warning("Could not commit %s yet: %s", self._lease.job_id, error, extra=self._extra)
                 tries_when_stopping -= stopping.is_set()
                 time.sleep(BEAT_SECONDS)
             else:
@@ -100,6 +102,7 @@ class Reporter:
         def heartbeat(update: Update) -> None:
             with self._service.db.write() as session:
                 if leases.heartbeat(session, self._lease, update, seconds):
+                    self.cancelled = True
                     self.unwanted.set()
 
         failing = False
@@ -112,7 +115,9 @@ class Reporter:
                 return
             except Exception as error:
                 if not failing:
-                    log.warning("A heartbeat of %s failed, and work goes on: %s", self._lease.job_id, error)
+                    log.warning(
+                        "A heartbeat of %s failed, and work goes on: %s", self._lease.job_id, error, extra=self._extra
+                    )
                 failing = True
 
     def _send(self, deliver: Callable[[Update], None]) -> None:

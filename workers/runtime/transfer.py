@@ -31,6 +31,9 @@ class Transfer:
         paths = {part: sorted(p for p in folder.rglob("*") if p.is_file()) for part, folder in folders.items()}
         if not paths["files"]:
             raise QuantkilnError("checkpoint_missing", "The steps left no checkpoint.", "See the job's log.")
+        if link := next((p for folder in folders.values() for p in folder.rglob("*") if p.is_symlink()), None):
+            message = f"A step left a link, {link.name}, and what it leads to is not for users to download."
+            raise QuantkilnError("path_not_allowed", message, "See the job's log.")
         self._count("Storing", sum(path.stat().st_size for part in paths.values() for path in part))
 
         def put(part: str, path: Path) -> ManifestEntry:

@@ -9,21 +9,25 @@ from dataclasses import replace
 from sqlalchemy.exc import SQLAlchemyError
 
 from app.core.hardware import Gpu, Stage
-from app.core.plan.resources import gpus_needed, shortfall
+from app.core.plan.resources import shortfall
 from app.core.spec import Spec
 from app.db.base import new_id, utcnow
 from app.services import leases
 from app.services.context import Service
 from app.services.garbage import CHECKPOINTS, discard
-from app.services.scheduling import Candidate, wake_workers
+from app.services.model_cache import hub_cache, prune_models
+from app.services.scheduling import Candidate, gpus_wanted, wake_workers
 from app.services.workers import LiveWorker, register_worker
 from workers.runtime.attempt import Attempt, Host
-from workers.runtime.locks import DeviceLocks, sweep_scratch
-from workers.runtime.machine import describe_machine, free_disk
+from workers.runtime.locks import DeviceLocks
+from workers.runtime.machine import describe_machine
+from workers.runtime.scratch import free_disk, sweep_scratch
 from workers.runtime.vllm import find_vllm
 from workers.steps.catalog import Step
 
 Catalog = Callable[[Stage, Spec], list[Step]]
+
+_PRUNE_SECONDS = 300
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +45,10 @@ class Worker:
         self._presence = threading.Thread(target=self._stay_registered, name="presence", daemon=True)
 
     def start(self) -> None:
+        self._service.broker.prepare(self.identity.id)
         self._register(self._service.settings.lease_seconds)
         self._presence.start()
+        threading.Thread(target=self._prune_models, name="retention", daemon=True).start()
 
     def stop(self) -> None:
         """Returns once the stage in hand has been handed back."""
@@ -84,23 +90,35 @@ class Worker:
         facts = self.identity.facts
         if not facts.gpus:
             return []
-        count = gpus_needed(candidate.spec, facts.pool)
+        count = gpus_wanted(candidate.spec, facts)
         large_enough = [
             gpu
             for gpu in sorted(facts.gpus, key=lambda gpu: gpu.memory_bytes)  # The larger stay free for larger jobs.
             if not shortfall(candidate.spec, candidate.plan, facts.model_copy(update={"gpus": [gpu] * count}))
         ]
-        return self._devices.take(large_enough, count)
+        return self._devices.take(large_enough, min(count, len(large_enough)))
 
     def _look_at_disk(self) -> None:
         """Only between stages: the space that a running stage fills comes back when it ends."""
-        sweep_scratch(self._service.settings.scratch)
-        facts = self.identity.facts.model_copy(update={"disk_bytes": free_disk(self._service.settings)})
+        scratch = self._service.settings.scratch
+        sweep_scratch(scratch, self._service.settings.keep_scratch_days)
+        facts = self.identity.facts.model_copy(update={"disk_bytes": free_disk(scratch)})
         self.identity = replace(self.identity, facts=facts)
 
     def _register(self, seconds: float) -> None:
         with self._service.db.write() as session:
             register_worker(session, self.identity, seconds)
+        if health_file := self._service.settings.health_file:
+            health_file.touch()
+
+    def _prune_models(self) -> None:
+        settings = self._service.settings
+        while not self.stopping.is_set():
+            try:
+                prune_models(hub_cache(), settings.keep_models_days, settings.max_models_bytes)
+            except Exception as error:
+                log.warning("Could not prune the Hub cache: %s", error)
+            self.stopping.wait(_PRUNE_SECONDS)
 
     def _stay_registered(self) -> None:
         seconds = self._service.settings.lease_seconds

@@ -1,12 +1,14 @@
 """Bring the planned models to this machine and link them into the workspace."""
 
 import os
+import shutil
 from pathlib import Path
 
 from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
 from app.core.model.files import CONFIG_FILE, INDEX_FILE, SINGLE_WEIGHTS_FILE, is_side_file, read_json
-from app.core.model.folder import folder_fingerprint, folder_reader, read_folder
+from app.core.model.folder import fingerprint_of, folder_reader, read_folder, real_files
+from app.core.paths import open_real
 from app.core.plan.types import ModelRef
 from app.core.text import format_bytes
 from workers.steps.context import StepContext, run_step
@@ -17,24 +19,43 @@ _ATTEMPTS = 6
 def fetch(context: StepContext) -> None:
     source = context.plan.source
     context.progress(f"Fetching {source.id} ({format_bytes(source.bytes)})")
-    context.workspace.source.symlink_to(_local_folder(source, "model"))
+    _bring(source, "model", context.workspace.source)
     if wrapper := context.plan.wrapper:
         context.progress(f"Fetching {wrapper.id}")
-        context.workspace.wrapper.symlink_to(_local_folder(wrapper, "wrapper_from"))
+        _bring(wrapper, "wrapper_from", context.workspace.wrapper)
 
 
-def _local_folder(model: ModelRef, field: str) -> Path:
+def _bring(model: ModelRef, field: str, target: Path) -> None:
     if model.commit:
         folder = call_hub(lambda: _download(model), model.id, field, attempts=_ATTEMPTS)
         read_folder(folder)  # A truncated shard is named here, not in the middle of quantizing.
-        return folder
+        target.symlink_to(folder)
+    else:
+        _pin_folder(model, field, target)
+
+
+def _pin_folder(model: ModelRef, field: str, target: Path) -> None:
+    """Copy the small files and link to where the weights really are, so that no later swap of a link is followed."""
     folder = Path(model.id)
     if not folder.is_dir():
         hint = "Mount the folder at the same path on the workers, or name a Hub model."
         raise QuantkilnError("model_not_found", f"This worker has no folder {folder}.", hint, field)
-    if folder_fingerprint(folder, read_folder(folder)) != model.fingerprint:
-        raise QuantkilnError("model_changed", f"{folder} changed after the job was planned.", "Submit it again.", field)
-    return folder
+    changed = QuantkilnError("model_changed", f"{folder} changed after the job was planned.", "Submit it again.", field)
+    try:
+        files = read_folder(folder)
+    except QuantkilnError as error:
+        # Any other refusal could quote a file that a swapped link leads to.
+        raise (error if error.problem.code == "model_unreadable" else changed) from None
+    real, weights = real_files(folder, files), files.weight_files
+    if fingerprint_of(real) != model.fingerprint:
+        raise changed
+    for name, path in real.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in weights:
+            (target / name).symlink_to(path)
+        else:
+            with open_real(path) as original, (target / name).open("wb") as copy:
+                shutil.copyfileobj(original, copy)
 
 
 def _download(model: ModelRef) -> Path:

@@ -1,17 +1,19 @@
 """Models in local folders."""
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from app.core.errors import QuantkilnError
-from app.core.model.files import CONFIG_FILE, ModelFiles, ReadStart, read_model
+from app.core.model.files import CONFIG_FILE, INDEX_FILE, SINGLE_WEIGHTS_FILE, ModelFiles, ReadStart, read_model
+from app.core.paths import open_real, real_path
 
 
 def read_folder(folder: Path, roots: Sequence[Path] | None = None) -> ModelFiles:
     """Read a folder's config and headers. With `roots`, the folder and all that it links to must lie under them."""
     if roots is not None:
-        require_under_roots(folder, roots, "model")
+        real_path(folder, roots, "model")
     try:
         if not folder.is_dir():
             hint = "Give the absolute path of the folder that holds config.json, or a Hub id."
@@ -19,42 +21,33 @@ def read_folder(folder: Path, roots: Sequence[Path] | None = None) -> ModelFiles
         paths = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
         if roots is not None:
             for path in paths:
-                require_under_roots(path, roots, "model")
+                real_path(path, roots, "model")
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
-        return read_model(str(folder), sizes, folder_reader(folder))
+        return read_model(str(folder), sizes, folder_reader(folder, roots))
     except OSError as error:
         message = f"{folder} cannot be read: {error.strerror}."
         raise QuantkilnError("model_unreadable", message, "Check the path and its permissions.", "model") from None
 
 
-def folder_reader(folder: Path) -> ReadStart:
+def folder_reader(folder: Path, roots: Sequence[Path] | None = None) -> ReadStart:
     def read_start(name: str, count: int) -> bytes:
-        path = folder / name
-        with path.open("rb") as file:
-            return file.read(min(count, path.stat().st_size))
+        with open_real(real_path(folder / name, roots, "model")) as file:
+            return file.read(min(count, os.fstat(file.fileno()).st_size))
 
     return read_start
 
 
-def require_under_roots(path: Path, roots: Sequence[Path], field: str) -> None:
-    try:
-        resolved = path.resolve()
-        allowed = any(resolved.is_relative_to(root.resolve()) for root in roots)
-    except (OSError, ValueError, RuntimeError):  # A NUL in the name, or a loop of links.
-        allowed = False
-    if not allowed:
-        raise QuantkilnError(
-            "path_not_allowed",
-            f"{path} is, or links to, a place outside the folders that this server may read.",
-            "Move it under one of QUANTKILN_LOCAL_ROOTS, or have the operator add its folder there.",
-            field,
-        )
+def real_files(folder: Path, files: ModelFiles, roots: Sequence[Path] | None = None) -> dict[str, Path]:
+    """Where each file that a job reads really is."""
+    index = [] if SINGLE_WEIGHTS_FILE in files.sizes else [INDEX_FILE]
+    names = (CONFIG_FILE, *index, *files.weight_files, *files.side_files)
+    return {name: real_path(folder / name, roots, "model") for name in names}
 
 
-def folder_fingerprint(folder: Path, files: ModelFiles) -> str:
-    """Changes when a file that a job reads does, without reading the weights."""
-    digest = hashlib.sha256(str(folder.resolve()).encode(errors="surrogateescape"))
-    for name in (CONFIG_FILE, *files.weight_files, *files.side_files):
-        status = (folder / name).stat()
-        digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+def fingerprint_of(real: Mapping[str, Path]) -> str:
+    """Changes when a file does, or a link is pointed elsewhere. So a worker reads only what the plan allowed."""
+    digest = hashlib.sha256()
+    for name, path in real.items():
+        status = path.lstat()
+        digest.update(ascii((name, str(path), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()

@@ -11,7 +11,7 @@ from app.core.model.contents import Contents
 from app.core.model.dimensions import Dimensions, dimensions_of
 from app.core.model.files import ModelFiles
 from app.core.model.naming import Naming, namespace_for
-from app.core.model.selection import Selection, select_modules
+from app.core.model.selection import PATTERN_SECONDS, Selection, select_modules
 from app.core.plan.backends import backend_obstacles
 from app.core.plan.types import WeightFormat
 from app.core.spec import Gptq, Nvfp4, Spec
@@ -63,7 +63,7 @@ def draft_plan(
 ) -> Draft:
     source = dissect(files)
     wrapper = dissect(wrapper_files) if wrapper_files else None
-    selection = select_modules(source, spec.modules)
+    selection = select_modules(source, spec.modules, PATTERN_SECONDS)
     target_vllm = spec.serve.vllm_version or oldest_version(workers, Stage.VERIFY, "vllm")
     save_format = _resolve_save_format(spec, source, target_vllm)
     naming = Naming(source, namespace_for(source, save_format, spec.modules.text_only))
