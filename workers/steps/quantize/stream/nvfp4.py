@@ -1,6 +1,6 @@
 """NVFP4 on one layer: weights are rounded to nearest, and one pass finds the range of every input.
 
-As in llm-compressor, activations pass through the unquantized weights, and the weight arithmetic is compressed-tensors'.
+As in llm-compressor, activations pass through the unquantized weights. The arithmetic is compressed-tensors' own.
 """
 
 from collections import defaultdict

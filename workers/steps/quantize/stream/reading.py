@@ -33,7 +33,7 @@ def read_into(folder: Path, reads: Sequence[tuple[Tensor, torch.Tensor]]) -> Non
     for stored, destination in reads:
         buffer = bytes_of(destination)
         if len(buffer) != stored.nbytes:
-            message = f"A tensor in {stored.file} has the shape {list(stored.shape)}; the config implies {list(destination.shape)}."
+            message = f"{stored.file} has {list(stored.shape)} where the config implies {list(destination.shape)}."
             raise QuantkilnError("invalid_config", message, "The config and the weights are not of one model.", "model")
         pieces += [
             (stored.file, stored.start + at, buffer[at : at + _PIECE_BYTES])
