@@ -9,7 +9,7 @@ from app.core.proof.quality import Scores, Tokens
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_IMAGE_SIZE = (224, 224)
+_IMAGE_SIZE = (256, 64)  # Wide, since some processors cut a square into 17 tiles.
 
 
 class Subject(Protocol):

@@ -7,7 +7,8 @@ symmetric zero point for granted and leave NVFP4 activations unquantized.
 
 
 def register():
-    from reference_kernels import experts, linear
+    from reference_kernels import deltanet, experts, linear
 
     linear.install()
     experts.install()
+    deltanet.install()
