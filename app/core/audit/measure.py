@@ -9,7 +9,7 @@ from app.core.audit.reader import Array, Floats, Reader
 from app.core.audit.scheme import Scheme
 from app.core.model.anatomy import Linear
 
-BLOCK_ELEMENTS = 2**17
+BLOCK_ELEMENTS = 2**16
 # Finer steps than this are lost to the range of F16 and FP8 scales, in rows too small to matter.
 SMALLEST_STEP = 3e-5
 _SAMPLE_ELEMENTS = 2**14
@@ -108,7 +108,7 @@ class Meter:
         first = linear.offset + (panel.first_row + block.start) * linear.columns
         count = (block.stop - block.start) * linear.columns
         weights = self._source.floats(self._source.tensors[linear.tensor], first, count).reshape(-1, linear.columns)
-        return weights if self._order is None else weights.take(self._order, axis=1)
+        return weights if self._order is None else np.asarray(weights.take(self._order, axis=1))
 
     def _sum_groups(self, planes: Floats) -> Array:
         size, columns = self._decoder.group_size, self._linear.columns
