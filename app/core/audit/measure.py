@@ -97,10 +97,10 @@ class Meter:
         moved = telling & (errors > absolute * scales + relative * sizes)
         return bool(np.count_nonzero(moved) + 0.5 < _MOVED_SHARE * np.count_nonzero(telling))
 
-    def _least_steps(self, panel: Panel) -> Floats:
+    def _least_steps(self, panel: Panel) -> Array:
         scheme = self._decoder.scheme
         if scheme.integer and scheme.group_rows != 1:  # Other rows may have set the scale.
-            return np.maximum(np.abs(panel.scales).max(axis=1), SMALLEST_STEP, dtype=np.float32)
+            return np.asarray(np.abs(panel.scales).max(axis=1, initial=SMALLEST_STEP))
         return np.full(len(panel.codes), SMALLEST_STEP, np.float32)
 
     def _original(self, panel: Panel, block: slice) -> Array:
@@ -108,7 +108,7 @@ class Meter:
         first = linear.offset + (panel.first_row + block.start) * linear.columns
         count = (block.stop - block.start) * linear.columns
         weights = self._source.floats(self._source.tensors[linear.tensor], first, count).reshape(-1, linear.columns)
-        return weights if self._order is None else np.asarray(weights.take(self._order, axis=1))
+        return weights if self._order is None else weights.take(self._order, axis=1)
 
     def _sum_groups(self, planes: Floats) -> Array:
         size, columns = self._decoder.group_size, self._linear.columns
