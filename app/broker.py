@@ -4,11 +4,13 @@ Each worker has a queue of its own. Workers differ, and on a shared queue the be
 the job while the one that can sleeps on.
 """
 
+import fcntl
 import logging
 import sqlite3
 import threading
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from celery import Celery
@@ -54,6 +56,14 @@ class Broker:
         self._celery = make_celery(url)
         self._connection: Any = None
         self._lock = threading.Lock()
+
+    def prepare(self, worker_id: str) -> None:
+        """Before a worker registers: on SQLite, kombu 5.7 crashes when two processes create a table at once."""
+        if self._url.startswith(_SQLITE):
+            with Path(f"{self._url.removeprefix(_SQLITE)}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                with self._celery.connection_for_write() as connection:
+                    self._celery.amqp.queues[queue_of(worker_id)](connection.default_channel).declare()
 
     def ring(self, worker_ids: Iterable[str]) -> None:
         """Never raises: housekeeping rings again for as long as work waits."""

@@ -50,6 +50,7 @@ class Lease:
     plan: AcceptedPlan
     reports: Reports
     gpus: list[Gpu]
+    build_key: str
     dataset_digest: str | None
     upload_name: str | None  # The file name of an uploaded data set.
     checkpoint_id: str  # The quantize stage writes it, and the verify stage reads it.
@@ -185,6 +186,7 @@ def _start(
         plan=candidate.plan,
         reports=job.reports,
         gpus=gpus,
+        build_key=job.build_key,
         dataset_digest=job.dataset_digest,
         upload_name=session.scalar(select(Dataset.name).where(Dataset.id == candidate.spec.calibration.dataset)),
         checkpoint_id=checkpoint_id,

@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from app.core.errors import Problem
-from app.core.hardware import Stage
+from app.core.hardware import Stage, WorkerFacts
 from app.core.plan.resources import gpus_needed, shortfall
 from app.core.plan.types import AcceptedPlan
 from app.core.spec import Spec
@@ -35,6 +35,11 @@ class Candidate:
     @property
     def rank(self) -> tuple[int, str]:
         return -self.spec.priority, self.job_id
+
+
+def gpus_wanted(spec: Spec, worker: WorkerFacts) -> int:
+    """Of a worker that can hold the stage. With fewer cards than it could use, verifying tests a smaller layout."""
+    return min(gpus_needed(spec, worker.pool), len(worker.gpus))
 
 
 def next_for(session: Session, worker: LiveWorker, passed_over: Sequence[int] = ()) -> Candidate | None:
@@ -121,9 +126,8 @@ class QueueView:
             message = f"Every {stage} worker that can hold this job is busy. Jobs ahead of it: {ahead}."
             return Problem(code="workers_busy", message=message, hint="Add a worker, or use a higher `priority`.")
         busy = frozenset[str]().union(*(worker.busy_gpus for worker in self._workers))
-        needed = gpus_needed(spec, stage)
-        if all(w.facts.gpus and sum(gpu.uuid not in busy for gpu in w.facts.gpus) < needed for w in idle):
-            message = f"Other stages hold the GPUs, and this one needs {needed}."
+        if all(sum(gpu.uuid not in busy for gpu in w.facts.gpus) < gpus_wanted(spec, w.facts) for w in idle):
+            message = f"Other stages hold the GPUs, and this one takes {gpus_wanted(spec, idle[0].facts)}."
             return Problem(code="gpus_busy", message=message, hint="It starts when enough of them are free.")
         hint = "If this lasts, check the broker: GET /readyz."
         return Problem(code="starting", message=f"A {stage} worker is being woken.", hint=hint)

@@ -2,9 +2,10 @@
 
 The spec's `metadata` directs it: `{"quantize": {"sleep": 2}}` is for the step named `quantize`. In order:
 
-    trace: FOLDER   leave a file there with this run's pid, request and environment
     print: TEXT     with $VARIABLES expanded
     daemon: true    leave a process behind that has left the session and ignores SIGTERM
+    resumable: true leave a file in the resume folder, and say how many are there
+    trace: FOLDER   leave a file there with this run's pid, request and environment
     kill_worker: true
     hold: PATH      wait until that file exists
     sleep: SECONDS
@@ -63,6 +64,11 @@ def misbehave(orders, folder, request):
         print(os.path.expandvars(orders["print"]))
     if orders.get("daemon"):
         daemonize(folder)
+    if orders.get("resumable"):
+        saved = Path(request["resume_folder"])
+        saved.mkdir(exist_ok=True)
+        (saved / str(os.getpid())).touch()
+        print(f"{len(list(saved.iterdir()))} saved")
     if "trace" in orders:
         trace = {"pid": os.getpid(), "cwd": str(Path.cwd()), "environment": dict(os.environ), "request": request}
         partial = Path(orders["trace"], f".{os.getpid()}")
