@@ -5,7 +5,7 @@ from typing import Any, Literal
 from alembic import context
 from sqlalchemy import Connection, TypeDecorator
 
-from app.db import webhooks  # noqa: F401  Its tables join the metadata.
+from app.db import sessions, webhooks  # noqa: F401  Their tables join the metadata.
 from app.db.engine import Database
 from app.db.models import Job
 from app.settings import load_settings

@@ -36,8 +36,9 @@ def up(port: Port = DEFAULT_PORT) -> None:
         with service.db.read() as session:
             has_key = any(key.revoked_at is None for key in list_keys(session))
         _announce(f"Quantkiln is up at {url_of(listener)}, with its state in {settings.home}", settings.log_format)
-        if not has_key:
-            _announce("There is no key yet. Make one with: quantkiln keys create --role admin", settings.log_format)
+        _announce(f"The dashboard is at {url_of(listener)}/dashboard/ and takes a key.", settings.log_format)
+        offer = "For another key, run" if has_key else "There is no key yet. Make one with"
+        _announce(f"{offer}: quantkiln keys create --role admin", settings.log_format)
         web_server(service).run([listener])
 
 

@@ -17,6 +17,12 @@ def add_event(session: Session, job: Job, kind: str, message: str, **details: An
     session.add(Event(job_id=job.id, type=kind, message=message, **details))
 
 
+def notable_events(session: Session, job_id: str) -> list[Event]:
+    """All but progress, oldest first."""
+    notable = select(Event).where(Event.job_id == job_id, Event.type != "progress")
+    return list(session.scalars(notable.order_by(Event.id)))
+
+
 def append_log(session: Session, run: StageRun, text: str) -> None:
     session.add(LogChunk(run_id=run.id, position=run.log_length, text=text))
     tail_start = run.log_length - LOG_TAIL_CHARACTERS

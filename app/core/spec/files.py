@@ -50,6 +50,11 @@ def decode_spec(raw: bytes) -> Spec:
     return _decode(raw, None)
 
 
+def decode_fields(raw: bytes) -> Any:
+    """A part of a spec, read in the same way but not yet checked."""
+    return _Builder().build(_compose(_as_text(raw)), (), 0)
+
+
 def _decode(raw: bytes, folder: Path | None) -> Spec:
     if len(raw) > MAX_SPEC_BYTES:
         message = f"The spec is larger than {format_bytes(MAX_SPEC_BYTES)}."

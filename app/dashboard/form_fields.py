@@ -1,0 +1,91 @@
+"""The spec fields that the form has a control for. All others are written as YAML beneath them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from app.core.proof.evaluation import SUITE_TITLES
+from app.core.spec.proof import WorkloadName
+from app.core.spec.recipe import Backend, SaveFormat
+
+
+@dataclass(frozen=True)
+class Field:
+    path: str
+    label: str
+    kind: Literal["text", "number", "numbers", "lines", "choice", "choices", "flag"] = "number"
+    help: str = ""
+    unset: str = ""
+    """What the empty control shows, where the spec's default is not a value."""
+    options: dict[object, str] = field(default_factory=dict)
+    method: str | None = None
+    """The only `method.type` that has it."""
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    about: str
+    fields: list[Field]
+    switch: str | None = None
+    """The spec's section, where it can be turned off."""
+
+
+def _named(*values: object) -> dict[object, str]:
+    return {value: str(value) for value in values}
+
+
+GROUPS = [
+    Group("Model", "What to quantize.", [
+        Field("model", "Model", "text", "A Hub id or URL, or a folder on the server.", "owner/name", wide=True),
+        Field("revision", "Revision", "text", unset="main"),
+    ]),
+    Group("Method", "Only what vLLM loads is offered.", [
+        Field("method.type", "Method", "choice", options={"gptq": "GPTQ", "nvfp4": "NVFP4 W4A4"}),
+        Field("method.bits", "Bits", "choice", options=_named(4, 8), method="gptq"),
+        Field("method.group_size", "Group size", "choice", options={None: "auto"} | _named(32, 64, 128), method="gptq"),
+        Field("modules.preset", "Modules", "choice", options={"all_linear": "All linear", "mlp_only": "MLPs only"}),
+        Field("backend", "Backend", "choice", options=_named("auto", *get_args(Backend))),
+        Field("save_format", "Save as", "choice", options=_named("auto", *get_args(SaveFormat))),
+        Field("modules.ignore", "Leave alone", "lines", "One a line: part of a name, a glob, or `re:` and a pattern."),
+        Field("method.qep", "QEP", "flag", "Make up for the error of earlier layers.", method="gptq"),
+        Field("method.calibrate_all_experts", "Calibrate all experts", "flag", "Every token goes through every expert.",
+              method="nvfp4"),
+        Field("modules.text_only", "Text only", "flag", "Take only the language model of a composite."),
+    ]),
+    Group("Calibration", "Text like what the model will serve.", [
+        Field("calibration.dataset", "Data set", "text", "A Hub data set, an upload or a file on the server.",
+              wide=True),
+        Field("calibration.column", "Column", "text", unset="auto"),
+        Field("calibration.config", "Config", "text", unset="default"),
+        Field("calibration.samples", "Samples"),
+        Field("calibration.max_length", "Tokens in each"),
+    ]),
+    Group("Serving", "Where it will run. This shapes the serve command.", [
+        Field("serve.max_model_len", "Context length", unset="auto"),
+        Field("serve.tensor_parallel_size", "Tensor parallel"),
+        Field("serve.gpu_memory_gib", "GiB a card", unset="any"),
+        Field("serve.dtype", "Data type", "choice", options=_named("auto", "float16", "bfloat16")),
+        Field("serve.vllm_version", "vLLM version", "text", unset="the workers'"),
+    ]),
+    Group("Quality gate", "Compare with the original on held-out text. Without it the build is not verified.", [
+        Field("verify.max_perplexity_ratio", "Perplexity ratio, at most"),
+        Field("verify.min_top1_agreement", "Top-1 agreement, at least"),
+        Field("verify.max_kl_divergence", "KL divergence, at most"),
+        Field("verify.samples", "Held-out samples"),
+        Field("verify.max_length", "Held-out length"),
+    ], switch="verify"),
+    Group("Benchmark", "Throughput and latency under load.", [
+        Field("benchmark.concurrency", "Requests at once", "numbers", wide=True),
+        Field("benchmark.output_tokens", "Output tokens", "numbers"),
+        Field("benchmark.workloads", "Workloads", "choices", options=_named(*get_args(WorkloadName))),
+        Field("benchmark.compare_original", "Benchmark the original too", "flag"),
+    ], switch="benchmark"),
+    Group("Coding scores", "pass@1, with the answers run in a sandbox.", [
+        Field("evaluate.suites", "Suites", "choices", options={**SUITE_TITLES}),
+        Field("evaluate.limit", "Tasks of each", unset="all"),
+        Field("evaluate.compare_original", "Score the original too", "flag"),
+    ], switch="evaluate"),
+]  # fmt: skip
+FIELDS = {field.path: field for group in GROUPS for field in group.fields}
+SWITCHES = [group.switch for group in GROUPS if group.switch]
