@@ -9,6 +9,7 @@ ENGINE = "(EngineCore pid=41) "
 ECHO = (
     "(APIServer pid=40) RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
 )
+CANCELLED = "(APIServer pid=40) asyncio.exceptions.CancelledError"
 
 
 def info(text):
@@ -53,7 +54,9 @@ def error(text):
 )
 def test_a_death_is_named_by_its_root_cause(line, code, advises):
     survived = f"{ENGINE}WARNING 01-01 10:00:00 [autotune.py:9] OutOfMemoryError while tuning; skipping"
-    problem = explain_death([survived, error("Traceback (most recent call last):"), error(line), ECHO], 1).problem
+    problem = explain_death(
+        [survived, error("Traceback (most recent call last):"), error(line), ECHO, CANCELLED], 1
+    ).problem
     assert problem.code == code
     assert problem.message.endswith(f": {line}")
     assert advises in problem.hint

@@ -34,7 +34,7 @@ def _verdicts(
     yield "generation", _continuations(original, quantized, _is_empty, "are empty")
     yield "repetition", _continuations(original, quantized, _loops, "loop")
 
-    judges = (
+    judges: tuple[tuple[ProbeName, tuple[Topic, ...], Callable[[Behaviour, Behaviour], Verdict]], ...] = (
         ("chat_template", ("chat",), _chat),
         ("image", COLOURS, _image),
         ("tool_calls", ("tools",), _tools),

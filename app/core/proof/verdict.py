@@ -3,7 +3,7 @@
 from app.core.errors import QuantkilnError
 from app.core.proof.verification import Limit, ProbeName, Verification
 
-# Quantization noise was never measured beyond this; wrongly loaded weights always were. See docs/verification.md.
+# Measured: quantization noise leaves half or more, and misread weights next to nothing. See docs/verification.md.
 _BROKEN_AGREEMENT = 0.2
 
 _LIMIT_FIELDS = {

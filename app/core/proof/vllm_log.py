@@ -21,11 +21,10 @@ _KERNELS = (
     (re.compile(r"Falling back to (Moe WNA16) kernels"), "{} experts"),
 )
 _FP4_ARITHMETIC = re.compile(r"^(?!.*A16).*(?:cutlass|flashinfer|fbgemm|b12x|emulation)", re.IGNORECASE)
-_EXCEPTION = re.compile(
-    r"^[\w.]*(?:Error|Exception|Interrupt)(?:: .*)?$|^\S.*: error: |^Value error, |^Fatal Python error"
-)
+_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)(?:: .*)?$|^\S.*: error: |^Value error, |^Fatal Python error")
 # What vLLM's outer processes raise once an inner one has failed.
 _ECHO = re.compile(r"See root cause above|EngineDeadError|EngineCore encountered|WorkerProc .*failed|validation error")
+_INNER_PROCESS = re.compile(r"\((?:EngineCore|Worker)\w* pid=")
 _LINE_LIMIT = 400
 
 
@@ -146,8 +145,8 @@ def explain_death(lines: Sequence[str], exit_code: int | None) -> QuantkilnError
     """`exit_code` is None when the API server outlived its engine."""
     if known := known_failure(lines):
         return known
-    raised = [line for line in _plain(lines) if _EXCEPTION.search(line)]
-    causes = [line for line in raised if not _ECHO.search(line)]
+    # Once the engine has failed, the API server raises errors of its own.
+    causes = _exceptions([line for line in lines if _INNER_PROCESS.search(line)]) or _exceptions(lines)
     if not causes and (
         exit_code in (-9, 137) or any("Failed core proc(s)" in line and ": -9" in line for line in lines)
     ):
@@ -157,13 +156,13 @@ def explain_death(lines: Sequence[str], exit_code: int | None) -> QuantkilnError
             "Free host memory. On unified memory, set serve.unified_memory or lower serve.gpu_memory_utilization.",
         )
     ending = "vLLM's engine died" if exit_code is None else f"vLLM exited with status {exit_code}"
-    line = (causes or raised or [last_line(lines)])[-1][:_LINE_LIMIT]
+    line = (causes or [last_line(lines)])[-1][:_LINE_LIMIT]
     return QuantkilnError("vllm_crashed", f"{ending}: {line}", "The job's log has all of vLLM's output.")
 
 
 def known_failure(lines: Sequence[str]) -> QuantkilnError | None:
-    # vLLM warns of things that it survives, and a traceback quotes source lines.
-    plain = [line for line in _plain([line for line in lines if "WARNING" not in line]) if line[0] not in "\"'"]
+    # A traceback quotes source lines, with the messages in them.
+    plain = [line for line in _plain(lines) if line[0] not in "\"'"]
     for cause in _CAUSES:
         if found := [line for line in plain if re.search(cause.pattern, line)]:
             return QuantkilnError(cause.code, f"{cause.summary}: {found[-1][:_LINE_LIMIT]}", cause.hint)
@@ -176,6 +175,11 @@ def last_line(lines: Sequence[str]) -> str:
     return telling[-1][:_LINE_LIMIT] if telling else "(it printed nothing)"
 
 
+def _exceptions(lines: Sequence[str]) -> list[str]:
+    return [line for line in _plain(lines) if _EXCEPTION.search(line) and not _ECHO.search(line)]
+
+
 def _plain(lines: Sequence[str]) -> list[str]:
-    stripped = (_DECORATION.sub("", _DECORATION.sub("", line)).strip() for line in lines)
+    """Without prefixes, and without warnings, which tell of what vLLM survived."""
+    stripped = (_DECORATION.sub("", _DECORATION.sub("", line)).strip() for line in lines if "WARNING" not in line)
     return [line for line in stripped if line]

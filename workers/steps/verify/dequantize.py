@@ -52,7 +52,7 @@ class _Weights:
         if scheme.format == "nvfp4-pack-quantized":
             scales = scales / self._stored(f"{module}.weight_global_scale")
         columns = codes.shape[1] * codes.element_size() * 8 // scheme.bits
-        groups = torch.from_numpy(levels(codes.numpy(), scheme, columns)).unflatten(1, (scales.shape[1], -1))
+        groups = torch.from_numpy(levels(codes.numpy(), scheme, columns)).reshape(*scales.shape, -1)
         return (groups * scales[..., None]).flatten(1).bfloat16().contiguous()
 
     def _stored(self, name: str) -> torch.Tensor:
@@ -63,7 +63,7 @@ class _Weights:
 def dequantize(checkpoint: Path, plan: AcceptedPlan, destination: Path) -> None:
     with ExitStack() as stack:
         weights = _Weights(checkpoint, plan, stack)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, shard in enumerate(_shards(_tensors(weights, family_of(plan.source.model_type)))):
             save_file(shard, destination / f"plain-{number}.safetensors", metadata={"format": "pt"})
             weight_map |= dict.fromkeys(shard, f"plain-{number}.safetensors")

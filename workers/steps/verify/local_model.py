@@ -23,7 +23,7 @@ class LocalModel:
     def __init__(self, model: Any, folder: Path, trust_remote_code: bool, images: bool) -> None:
         self.model = model
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        self.processor = None
+        self.processor: Any = None
         if images or any(folder.glob("chat_template.json")):
             self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # As in vLLM, the processor's template comes first.
@@ -51,7 +51,7 @@ class LocalModel:
         logits_a_sequence = tokens.shape[1] * self.model.config.get_text_config().vocab_size
         size = max(_GPU_BATCH_LOGITS // logits_a_sequence, 1) if self.device.type == "cuda" else 1
         parts: list[Scores] = []
-        for batch in torch.from_numpy(tokens).to(self.device).split(size):
+        for batch in torch.split(torch.from_numpy(tokens).to(self.device), size):
             logits = self.model(input_ids=batch, use_cache=False).logits
             parts += [_scores_of(logits[row, :-1], batch[row, 1:]) for row in range(len(batch))]
             progress(len(parts))
@@ -90,7 +90,7 @@ class LocalModel:
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def _render(self, question: Question) -> dict[str, Any]:
-        options = {"tokenize": False, "add_generation_prompt": True, **question.template_options}
+        options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": True, **question.template_options}
         if question.tools:
             options["tools"] = question.tools
 
@@ -99,7 +99,6 @@ class LocalModel:
 
         parts = [{"type": "text", "text": question.text}]
         if question.image_colour:
-            assert self.processor is not None
             prompt, image = render([{"type": "image"}, *parts]), plain_image(question.image_colour)
             inputs = self.processor(text=[prompt], images=[[image]], add_special_tokens=False, return_tensors="pt")
             return dict(inputs.to(self.device, dtype=self.model.dtype))
@@ -140,7 +139,7 @@ class LocalModel:
 def _scores_of(logits: torch.Tensor, targets: torch.Tensor) -> Scores:
     """In slices, as float32 logits of a long sequence take gigabytes."""
     slices = []
-    for part, wanted in zip(logits.split(_SOFTMAX_POSITIONS), targets.split(_SOFTMAX_POSITIONS), strict=True):
+    for part, wanted in zip(*(torch.split(whole, _SOFTMAX_POSITIONS) for whole in (logits, targets)), strict=True):
         logprobs = part.float().log_softmax(dim=-1)
         best = logprobs.topk(TOP_K)
         slices.append((logprobs.gather(1, wanted.to(part.device)[:, None])[:, 0], best.indices.int(), best.values))
