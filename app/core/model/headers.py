@@ -55,12 +55,14 @@ def header_length(file: str, first_bytes: bytes, file_size: int) -> int:
 def parse_header(file: str, header: bytes, file_size: int) -> dict[str, Tensor]:
     """The tensors of one file. They must tile its data section exactly, as loaders demand."""
     try:
-        entries = json.loads(header.decode())
+        entries = json.loads(header.decode(), object_pairs_hook=_strict_object, parse_constant=int)  # int refuses NaN.
     except (ValueError, RecursionError):
         raise _corrupt(file, "its header is not JSON") from None
     if not isinstance(entries, dict):
         raise _corrupt(file, "its header is not a JSON object")
-    entries.pop("__metadata__", None)
+    metadata = entries.pop("__metadata__", None)
+    if metadata is not None and not (isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())):
+        raise _corrupt(file, "its metadata holds something other than text")
     data_start = LENGTH_BYTES + len(header)
     tensors = {name: _parse_entry(file, name, entry, data_start) for name, entry in entries.items()}
     position = data_start
@@ -85,6 +87,16 @@ def encode_header(tensors: Iterable[tuple[str, Tensor]]) -> bytes:
     return struct.pack("<Q", len(header)) + header
 
 
+def _strict_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python reads repeated keys and lone surrogates, which the loaders' parser does not."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError
+    for key, value in pairs:
+        (key + value if isinstance(value, str) else key).encode()
+    return fields
+
+
 def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
     try:
         dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
@@ -93,6 +105,7 @@ def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
             and isinstance(shape, list)
             and len(shape) <= 16
             and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
+            and math.prod(filter(None, shape)) < 2**60  # A zero would let the other sizes be anything.
         )
     except (TypeError, KeyError, ValueError):
         well_formed = False

@@ -4,8 +4,8 @@ import re
 
 from app.core.model.anatomy import outside_decoder
 
-_IN_LAYER = re.compile(r"\.(\d+)\.(.+)")
-_EXPERT = re.compile(r"experts\.(\d+)\.(\w+)$")
+_IN_LAYER = re.compile(r"\.(\d{1,8})\.(.+)")
+_EXPERT = re.compile(r"\bexperts\.(\d+)\.(\w+)$")
 _EXPERT_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 Position = tuple[int, str]
