@@ -9,6 +9,7 @@ from app import __version__
 from app.cli.audit import audit
 from app.cli.datasets import datasets
 from app.cli.jobs import jobs
+from app.cli.doctor import doctor
 from app.cli.keys import keys
 from app.cli.output import print_problems
 from app.cli.plan import plan
@@ -25,7 +26,7 @@ cli.command()(up)
 cli.add_typer(jobs, name="jobs")
 cli.add_typer(keys, name="keys")
 cli.add_typer(datasets, name="datasets")
-for command in (migrate, api, worker, prune):
+for command in (migrate, api, worker, doctor, prune):
     cli.command(rich_help_panel="Production")(command)
 
 
