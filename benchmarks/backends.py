@@ -21,12 +21,14 @@ from pathlib import Path
 from typing import Any
 
 NVFP4 = {"method": "nvfp4"}
-MLP_GPTQ = {"modules": {"preset": "mlp_only"}}
+GPTQ = {"method": {"qep": False}}  # As the libraries do it.
+MLP_GPTQ = GPTQ | {"modules": {"preset": "mlp_only"}}
 TOKENS = {"dense": (256, 2048), "moe": (512, 1024)}
 WARM_UP_LAYERS = 2
+COLD_LIMIT_SECONDS = 300
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     case: str
     shape: str
@@ -45,20 +47,21 @@ class Run:
 
 
 moe_nvfp4, mlp_gptq = partial(Run, "moe-nvfp4", "moe", 4, NVFP4), partial(Run, "mlp-gptq", "dense", 4, MLP_GPTQ)
-moe_gptq = partial(Run, "moe-gptq", "moe", 2, {}, limit_seconds=30)
+moe_gptq = partial(Run, "moe-gptq", "moe", 2, GPTQ, limit_seconds=30)
 RUNS = [
     moe_nvfp4("stream"),
     moe_nvfp4("stream", card_gib=15),
-    mlp_gptq("stream"),
     moe_gptq("stream"),
-    Run("full-moe-nvfp4", "moe", 49, NVFP4, "stream", card_gib=15),
-    Run("full-mlp-gptq", "dense", 32, MLP_GPTQ, "stream"),
     moe_nvfp4("llmcompressor", 64, library_defaults=True),
     moe_nvfp4("llmcompressor", 64),
-    mlp_gptq("llmcompressor", 16),
-    mlp_gptq("gptqmodel", 8),
+    Run("full-moe-nvfp4", "moe", 49, NVFP4, "stream", card_gib=15),
     moe_gptq("llmcompressor", 64),
     moe_gptq("gptqmodel", 32),
+    mlp_gptq("stream"),
+    Run("mlp-qep", "dense", 4, MLP_GPTQ | {"method": {"qep": True}}, "stream"),
+    mlp_gptq("llmcompressor", 16),
+    mlp_gptq("gptqmodel", 8),
+    Run("full-mlp-gptq", "dense", 32, MLP_GPTQ, "stream"),
 ]
 
 
@@ -88,9 +91,12 @@ def main() -> None:
     for run in runs:
         if not run.case.startswith("full"):
             ensure_model(run.shape, run.layers)
-    deadline = time.monotonic() + 240
-    cold = {run: _answer(child, deadline - time.monotonic()) for run, child in children.items()}
+    cold: dict[Run, dict[str, Any]] = {}
     for run, child in children.items():
+        # DeltaNet's kernels compile for minutes on the CPU, so the other shape does not wait for them.
+        for other in runs:
+            if other.shape == run.shape and other not in cold:
+                cold[other] = _answer(children[other], COLD_LIMIT_SECONDS)
         warm = {}
         if "cold_seconds" in cold[run]:
             ensure_model(run.shape, run.layers)

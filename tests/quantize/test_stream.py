@@ -142,7 +142,7 @@ class KilledError(Exception):
     pass
 
 
-@pytest.mark.parametrize("method", [{"qep": True}, {"format": "compressed-tensors"}, "nvfp4"], ids=str)
+@pytest.mark.parametrize("method", [{"qep": True}, {"qep": False, "format": "compressed-tensors"}, "nvfp4"], ids=str)
 def test_a_resumed_build_writes_the_same_bytes(prepared, monkeypatch, tmp_path, method):
     from workers.steps.quantize.step import quantize
     from workers.steps.quantize.stream.output import LayerFiles

@@ -28,7 +28,7 @@ def quantization_config(contents: Contents, method: Gptq | Nvfp4, weight_format:
             "lm_head": False,
             "pack_dtype": "int32",
             "dynamic": gptq_exclusions(contents),
-            "meta": {"quantizer": [f"quantkiln:{__version__}"]},
+            "meta": _recipe_notes(method),
         }
     plain = contents.plain_linears
     # Runtimes rename the inside of a vision tower freely, so its root is ignored as a whole.
@@ -39,7 +39,16 @@ def quantization_config(contents: Contents, method: Gptq | Nvfp4, weight_format:
         "format": weight_format,
         "config_groups": {"group_0": {"targets": ["Linear"], "format": weight_format, **compression_scheme(method)}},
         "ignore": [*dict.fromkeys([*(name for name in plain if not outside_decoder(name)), "lm_head"]), *roots],
+        "meta": _recipe_notes(method),
     }
+
+
+def _recipe_notes(method: Gptq | Nvfp4) -> dict[str, Any]:
+    """Loaders ignore these. They tell an audit how far the weights were meant to move."""
+    notes: dict[str, Any] = {"quantizer": [f"quantkiln:{__version__}"]}
+    if isinstance(method, Gptq):
+        notes |= method.model_dump(include={"qep", "scale_search", "act_order"}, exclude_none=True)
+    return notes
 
 
 def compression_scheme(method: Gptq | Nvfp4) -> dict[str, Any]:

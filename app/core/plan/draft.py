@@ -113,10 +113,11 @@ def _resolve_method(spec: Spec, backend: Backend, quantized: Sequence[Linear]) -
         return spec.method
     defaults: dict[str, object] = {
         "group_size": fitting_group_size(quantized) or 128,
+        "qep": False,
         "format": "compressed-tensors" if backend == "llmcompressor" else "gptq",
     }
-    if backend == "stream":
-        defaults |= {"scale_search": True, "act_order": True}
+    if backend == "stream":  # The best recipe in docs/backends.md.
+        defaults |= {"qep": True, "scale_search": True, "act_order": True}
     return spec.method.model_copy(update=defaults | spec.method.model_dump(exclude_none=True))
 
 

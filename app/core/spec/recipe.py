@@ -23,8 +23,8 @@ class Gptq(Section):
     """How the integers are stored. Unset: `gptq`, except with llm-compressor, which writes only its own."""
     group_size: Literal[32, 64, 128] | None = None
     """Input columns that share a scale. Unset: the largest that divides every width."""
-    qep: bool = False
-    """Shift each weight to make up for the error that earlier layers put into its input. Stream backend only."""
+    qep: bool | None = None
+    """Make up for the error that earlier layers put into each input. Stream backend only; there, unset means on."""
     qep_alpha: float = Field(default=0.5, gt=0, le=1)
     """How much of that error QEP makes up for."""
     scale_search: bool | None = None
