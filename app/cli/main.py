@@ -8,8 +8,8 @@ import typer
 from app import __version__
 from app.cli.audit import audit
 from app.cli.datasets import datasets
-from app.cli.jobs import jobs
 from app.cli.doctor import doctor
+from app.cli.jobs import jobs
 from app.cli.keys import keys
 from app.cli.output import print_problems
 from app.cli.plan import plan

@@ -1,11 +1,14 @@
 """The steps that make up each stage."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from app.core.hardware import Stage
 from app.core.serving.needs import needs_original
 from app.core.spec import Spec
 from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE
+
+_LOCAL_DATA = re.compile(r"builtin:|/|ds_[^/]*$")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,9 @@ PUBLISH = Step("publish", "workers.steps.publish", secrets=(PUBLISH_TOKEN_VARIAB
 
 def steps_of(stage: Stage, spec: Spec) -> list[Step]:
     if stage is Stage.QUANTIZE:
-        return [FETCH, TOKENIZE, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
+        # A tokenizer may run the model's own code, so it gets the token only to stream a data set from the Hub.
+        tokenize = replace(TOKENIZE, secrets=()) if _LOCAL_DATA.match(spec.calibration.dataset) else TOKENIZE
+        return [FETCH, tokenize, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
     wanted = {
         FETCH: needs_original(spec),
         VERIFY: spec.verify or spec.benchmark or spec.evaluate,
