@@ -1,6 +1,7 @@
 """Requests to addresses that users chose. They reach public networks only, unless the operator allows more."""
 
 import asyncio
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ MAX_REPLY_BYTES = 2048
 NOT_ALLOWED = "target_not_allowed"
 
 _CONNECT_SECONDS = 5  # For each address, so that a dead one leaves time for the next.
+_HOST = re.compile(rb"[\w.:-]+")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
@@ -30,7 +32,8 @@ class Reply:
 def parse_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
-        usable = url.scheme in ("http", "https") and url.host and 0 < (80 if url.port is None else url.port) < 2**16
+        has_host = url.host and _HOST.fullmatch(url.raw_host)  # httpx escapes what no host may hold.
+        usable = has_host and url.scheme in ("http", "https") and (url.port is None or 0 < url.port < 2**16)
     except (httpx.InvalidURL, ValueError):
         usable = False
     if not usable:

@@ -2,21 +2,28 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
 
 from app import __version__
-from app.api import artifacts, datasets, health, jobs, plans, workers
+from app.api import artifacts, datasets, health, jobs, metrics, plans, triggers, webhook_endpoints, workers
+from app.api.access import AccessLog, RequestMetrics
 from app.api.errors import install_error_handlers, problem_responses
-from app.api.openapi import add_schemas
+from app.api.openapi import complete_document
+from app.dashboard.application import mount_dashboard
 from app.services.context import Service
 from app.services.housekeeping import housekeeping
 
 
 class Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        return add_schemas(super().openapi())
+        return self._document
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
+        return complete_document(super().openapi())
 
 
 @asynccontextmanager
@@ -36,14 +43,20 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
+    app.state.registry = metrics.make_registry(service)
+    app.add_middleware(AccessLog, metrics=RequestMetrics(app.state.registry))
     install_error_handlers(app)
 
-    v1 = APIRouter(prefix="/v1", responses=problem_responses(401, 403, 422, 503))
+    v1 = APIRouter(prefix="/v1", responses=problem_responses(401, 403, 422, 429, 503))
     v1.include_router(plans.router)
     v1.include_router(jobs.router)
     v1.include_router(artifacts.router)
     v1.include_router(datasets.router)
+    v1.include_router(triggers.router)
+    v1.include_router(webhook_endpoints.router)
     v1.include_router(workers.router)
     app.include_router(v1)
     app.include_router(health.router)
+    app.include_router(metrics.router)
+    mount_dashboard(app, service)
     return app

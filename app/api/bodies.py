@@ -13,7 +13,7 @@ from app.services.errors import TooLargeError
 
 _SPEC_SCHEMA = {"schema": {"$ref": "#/components/schemas/Spec"}}
 SPEC_BODY: dict[str, Any] = {
-    "requestBody": {"required": True, "content": {"application/json": _SPEC_SCHEMA, "application/yaml": _SPEC_SCHEMA}}
+    "requestBody": {"required": True, "description": "YAML is read too.", "content": {"application/json": _SPEC_SCHEMA}}
 }
 """For the `openapi_extra` of a route that takes a `SpecBody`."""
 

@@ -215,7 +215,7 @@ def serving_on_loopback(handler, **attributes):
 
 
 @contextmanager
-def running_hub():
-    hub = Hub()
+def running_hub(kind=Hub):
+    hub = kind()
     with serving_on_loopback(_Handler, hub=hub) as hub.url:
         yield hub

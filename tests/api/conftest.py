@@ -1,0 +1,1 @@
+from tests.support.offline import dns, hub  # noqa: F401
