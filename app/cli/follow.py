@@ -43,7 +43,7 @@ def follow_job(client: Client, job_id: str) -> Document:
             count = _count(now)
             bar.tasks[0].total = now.get("total")  # `update` cannot unset it.
             bar.update(task, description=doing, completed=now.get("done") or 0, count=count)
-            line = f"       {doing} {count}".rstrip()
+            line = f"       {describe_activity(job)}"
             if bar.disable and line != last_line and time.monotonic() - last_line_at > _LINE_SECONDS:
                 stderr.print(line, soft_wrap=True)
                 last_line, last_line_at = line, time.monotonic()
@@ -55,6 +55,11 @@ def download_with_progress(client: Client, artifact: Document, folder: Path) -> 
     with progress.Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task("", total=artifact["size"])
         client.download(artifact, folder, lambda count: bar.advance(task, count))
+
+
+def describe_activity(job: Document) -> str:
+    doing, now = _activity(job)
+    return f"{doing} {_count(now)}".rstrip()
 
 
 def _tell_news(client: Client, job_id: str, after: int) -> int:

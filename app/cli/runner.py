@@ -21,7 +21,7 @@ _LOG_LINES = 20
 def run_job(spec: Spec, output: Path | None) -> tuple[Document, Path | None]:
     """The job as it ended, and the folder that its checkpoint is in."""
     settings = load_settings()
-    _check_output(output or Path("out", "job"))
+    check_output(output or Path("out", "job"))
     interrupt_on_sigterm()
     with _client_for(spec, settings) as client:
         job = client.submit(spec)
@@ -36,15 +36,23 @@ def run_job(spec: Spec, output: Path | None) -> tuple[Document, Path | None]:
             stderr.print("Cancelling.")
             client.call("POST", f"/v1/jobs/{job['id']}/cancel")
             return follow_job(client, job["id"]), None
-        if job["status"] == "failed":
-            lines = client.request("GET", f"/v1/jobs/{job['id']}/logs").text.splitlines()[-_LOG_LINES:]
-            stderr.print("The log ends with:", *(f"  {line}" for line in lines), sep="\n", style="dim", soft_wrap=True)
+        explain_failure(client, job)
         folder = (output or Path("out", job["id"])).absolute()
-        if not job["artifact"] or (job["status"] != "succeeded" and _holds_model(folder)):
+        if not job["artifact"] or (job["status"] != "succeeded" and holds_model(folder)):
             return job, None
-        download_with_progress(client, job["artifact"], folder)
-        _remove_stale_weights(folder, job["artifact"])
+        save_checkpoint(client, job["artifact"], folder)
         return job, folder
+
+
+def explain_failure(client: Client, job: Document) -> None:
+    if job["status"] == "failed":
+        lines = client.request("GET", f"/v1/jobs/{job['id']}/logs").text.splitlines()[-_LOG_LINES:]
+        stderr.print("The log ends with:", *(f"  {line}" for line in lines), sep="\n", style="dim", soft_wrap=True)
+
+
+def save_checkpoint(client: Client, artifact: Document, folder: Path) -> None:
+    download_with_progress(client, artifact, folder)
+    _remove_stale_weights(folder, artifact)
 
 
 @contextmanager
@@ -60,18 +68,18 @@ def _client_for(spec: Spec, settings: Settings) -> Iterator[Client]:
         yield client
 
 
-def _check_output(folder: Path) -> None:
+def check_output(folder: Path) -> None:
     """Before the job, not after it. An earlier download may be replaced, but no other model."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise QuantkilnError("output_unwritable", f"{nearest} is not a writable folder.", "Choose another --output.")
     card = folder / CARD_FILE
-    if _holds_model(folder) and not (card.is_file() and b"\n- quantkiln\n" in card.read_bytes()):
+    if holds_model(folder) and not (card.is_file() and b"\n- quantkiln\n" in card.read_bytes()):
         message = f"{folder} holds a model that Quantkiln did not make."
         raise QuantkilnError("output_exists", message, "Choose another --output.")
 
 
-def _holds_model(folder: Path) -> bool:
+def holds_model(folder: Path) -> bool:
     return (folder / CONFIG_FILE).exists() or any(folder.glob("*.safetensors"))
 
 
