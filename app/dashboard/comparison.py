@@ -34,7 +34,7 @@ def compare(builds: Sequence[Results]) -> dict[str, list[Row]]:
 
 def caveats(builds: Sequence[Results]) -> list[str]:
     """Why figures in one row may not be comparable."""
-    conditions = {
+    conditions: dict[str, set[object]] = {
         "They have different source models": {build.job.plan.source.fingerprint for build in builds},
         "Their quality was measured on different held-out tokens": {
             build.calibration.held_out_sha256 for build in builds if build.calibration and build.verification
@@ -62,7 +62,7 @@ def _result(build: Results) -> dict[str, str | None]:
     size, audit = build.size, build.audit
     seconds = build.job.reports.get("quantization", {}).get("seconds")
     return {
-        "Size": f"{format_bytes(size)}, {size / build.job.plan.source.bytes:.0%} of the original" if size else None,
+        "Weights": f"{format_bytes(size)}, {size / build.job.plan.source.bytes:.0%} of the original" if size else None,
         "Time to quantize": duration(seconds) if seconds else None,
         "Audit": ("passed" if audit.passed else "failed") if audit else "not run",
         "Weight error": _figure(audit.error, ".2%") if audit else None,

@@ -1,6 +1,5 @@
 """The charts that a job's reports give, for one build or for several."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -19,7 +18,7 @@ _MEASURES: dict[str, tuple[str, str, Callable[[BenchmarkRow], float]]] = {
 def error_chart(builds: Sequence[Results]) -> Chart | None:
     series = []
     for index, build in enumerate(builds):
-        layers = [layer for layer in (build.audit.layers if build.audit else []) if math.isfinite(layer.worst_error)]
+        layers = build.audit.layers if build.audit else []
         whole = [Point(at.layer, at.error, f"Layer {at.layer}: {at.error:.2%}") for at in layers]
         worst = [Point(at.layer, at.worst_error, f"{at.worst_module}: {at.worst_error:.2%}") for at in layers]
         if layers and len(builds) == 1:

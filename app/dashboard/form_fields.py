@@ -1,7 +1,8 @@
 """The spec fields that the form has a control for. All others are written as YAML beneath them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from app.core.proof.evaluation import SUITE_TITLES
 from app.core.spec.proof import WorkloadName
@@ -16,7 +17,7 @@ class Field:
     help: str = ""
     unset: str = ""
     """What the empty control shows, where the spec's default is not a value."""
-    options: dict[object, str] = field(default_factory=dict)
+    options: Mapping[Any, str] = field(default_factory=dict)
     method: str | None = None
     """The only `method.type` that has it."""
     wide: bool = False
@@ -82,7 +83,7 @@ GROUPS = [
         Field("benchmark.compare_original", "Benchmark the original too", "flag"),
     ], switch="benchmark"),
     Group("Coding scores", "pass@1, with the answers run in a sandbox.", [
-        Field("evaluate.suites", "Suites", "choices", options={**SUITE_TITLES}),
+        Field("evaluate.suites", "Suites", "choices", options=SUITE_TITLES),
         Field("evaluate.limit", "Tasks of each", unset="all"),
         Field("evaluate.compare_original", "Score the original too", "flag"),
     ], switch="evaluate"),

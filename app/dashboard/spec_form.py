@@ -18,7 +18,7 @@ from app.dashboard.formats import as_yaml, spec_fields
 MORE = "more"
 """The control that takes, as YAML, whatever has no control of its own."""
 
-_DEFAULTS = Spec(model="-", evaluate=Evaluate()).model_dump(mode="json") | {"model": None}
+_DEFAULTS: dict[str, Any] = Spec(model="-", evaluate=Evaluate()).model_dump(mode="json") | {"model": None}
 _DEFAULTS["method"] = Nvfp4(type="nvfp4").model_dump() | _DEFAULTS["method"]
 
 

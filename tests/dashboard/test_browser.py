@@ -50,7 +50,7 @@ def test_the_plan_follows_the_form(kiln, page, site):
     ignore.fill("")
     expect(ignore).to_have_attribute("aria-invalid", "false")
 
-    page.get_by_text("As YAML").click()
+    page.get_by_text("As YAML", exact=True).click()
     page.get_by_role("combobox", name="Method").select_option("nvfp4")
     expect(page.get_by_label("Bits")).to_be_hidden()
     expect(page.get_by_role("group", name="the YAML")).to_contain_text("nvfp4")

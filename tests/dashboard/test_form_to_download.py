@@ -25,7 +25,7 @@ def test_from_the_form_to_the_download(start_up, page, tmp_path):
     page.get_by_label("Upload").set_input_files(data)
     expect(page.locator("#upload-outcome")).to_contain_text("Uploaded topics.jsonl")
     typed = {
-        "Samples": "4", "Tokens in each": "64", "Held-out samples": "2", "Held-out length": "64",
+        "Samples": "8", "Tokens in each": "64", "Held-out samples": "2", "Held-out length": "64",
         "Top-1 agreement, at least": "0", "Requests at once": "1, 2", "Output tokens": "4",
     }  # fmt: skip
     for label, value in typed.items():

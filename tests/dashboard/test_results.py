@@ -6,7 +6,9 @@ import pytest
 
 from app.dashboard.charts import Chart, Point, Series
 from app.dashboard.formats import prose, terminal_text
+from app.services import leases
 from tests.support.dashboard import full_reports, job_with, signed_in
+from tests.support.kiln import NO_NEWS
 
 
 def badges(html):
@@ -49,6 +51,17 @@ def test_a_skipped_gate_never_looks_passed(kiln):
         ("neutral", "Skipped"),
     ]
     assert html.count("Not measured") == 4
+
+
+def test_a_benchmark_alone_is_not_a_verification(kiln):
+    job_id = kiln.submit(verify=None, benchmark={})
+    kiln.work("quantize")
+    lease = kiln.claim(worker := kiln.add_worker("verify"))
+    outcome = leases.Outcome(lease.reports | {"benchmark": full_reports()["benchmark"]}, None, None)
+    with kiln.service.db.write() as session:
+        leases.finish(session, kiln.settings, worker, lease, NO_NEWS, outcome)
+    shown = badges(overview(kiln, job_id))
+    assert (shown[0], shown[2]) == (("caution", "Not verified"), ("neutral", "Measured, without the gate"))
 
 
 def test_a_probe_that_proved_nothing_is_named_in_the_verdict(kiln):

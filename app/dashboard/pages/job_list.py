@@ -31,5 +31,5 @@ def list_jobs(
 ) -> Response:
     with service.db.read() as session:
         page = jobs.list_jobs(session, status=status, search=q, after=after, limit=PAGE_SIZE)
-    values = {"builds": [Results(job) for job in page.data], "page": page, "after": after, "q": q}
-    return render(request, "jobs.html", chosen=status, statuses=list(JobStatus), **values)
+    builds, statuses = [Results(job) for job in page.data], list(JobStatus)
+    return render(request, "jobs.html", builds=builds, page=page, after=after, q=q, chosen=status, statuses=statuses)
