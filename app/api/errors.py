@@ -10,13 +10,13 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
-from sqlalchemy.exc import InterfaceError, OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from app.core.errors import InvalidSpecError, Problem, QuantkilnError
 from app.core.hub_errors import HUB_UNAVAILABLE
+from app.db.engine import is_outage
 from app.services.errors import ConflictError, NotFoundError, TooLargeError
 from app.services.rates import RateLimitedError
 from app.storage import MissingFileError, StorageError
@@ -75,8 +75,7 @@ def install_error_handlers(app: FastAPI) -> None:
     app.exception_handler(RequestValidationError)(_invalid_parameters)
     app.exception_handler(HTTPException)(_no_such_route)
     app.exception_handler(ClientDisconnect)(_disconnected)
-    for kind in (OperationalError, InterfaceError, PoolTimeoutError):
-        app.exception_handler(kind)(_database_unavailable)
+    app.exception_handler(SQLAlchemyError)(_database_unavailable)
     app.exception_handler(Exception)(_crashed)
 
 
@@ -115,6 +114,8 @@ def _disconnected(_request: Request, _error: ClientDisconnect) -> JSONResponse:
 
 
 def _database_unavailable(_request: Request, error: Exception) -> JSONResponse:
+    if not is_outage(error):
+        raise error
     log.warning("The database failed a request: %s", error)
     problem = Problem(code="database_unavailable", message="The database did not answer.", hint="Try again shortly.")
     return problem_response(503, problem, _RETRY_SOON)

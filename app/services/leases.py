@@ -147,6 +147,8 @@ def reap(session: Session, settings: Settings, run_id: int) -> None:
     run = session.get_one(StageRun, run_id)
     if run.lease_expires_at is None or run.lease_expires_at >= database_now(session):
         return
+    # A worker that was only frozen may wake and upload the rest.
+    _discard_upload(session, run, delay=timedelta(days=1))
     losses = _losses(run) + 1
     error = Problem(
         code="worker_lost",
@@ -229,9 +231,9 @@ def _drop(
         set_status(session, run.job, JobStatus.QUEUED, "Queued again.")
 
 
-def _discard_upload(session: Session, run: StageRun) -> None:
+def _discard_upload(session: Session, run: StageRun, delay: timedelta = timedelta()) -> None:
     if run.checkpoint_id:
-        discard(session, f"{CHECKPOINTS}/{run.checkpoint_id}")
+        discard(session, f"{CHECKPOINTS}/{run.checkpoint_id}", delay)
 
 
 def _losses(run: StageRun) -> int:

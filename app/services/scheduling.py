@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sqlalchemy import select
+from pydantic import ValidationError
+from sqlalchemy import exists, select
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
@@ -16,7 +17,7 @@ from app.core.plan.types import AcceptedPlan
 from app.core.spec import Spec
 from app.core.states import RunStatus
 from app.db.engine import database_now
-from app.db.models import Job, StageRun
+from app.db.models import Job, StageRun, Worker
 from app.services.context import Service
 from app.services.workers import LiveWorker, live_workers
 
@@ -44,7 +45,8 @@ def gpus_wanted(spec: Spec, worker: WorkerFacts) -> int:
 
 def next_for(session: Session, worker: LiveWorker, passed_over: Sequence[int] = ()) -> Candidate | None:
     """The first stage in the queue that this worker can hold."""
-    due = StageRun.not_before.is_(None) | (StageRun.not_before <= database_now(session))
+    now = database_now(session)
+    due = StageRun.not_before.is_(None) | (StageRun.not_before <= now)
     queue = (
         select(StageRun.id, StageRun.job_id)
         .where(StageRun.status == RunStatus.QUEUED, StageRun.stage == worker.facts.pool, due)
@@ -53,9 +55,15 @@ def next_for(session: Session, worker: LiveWorker, passed_over: Sequence[int] = 
     )
     if worker.only_key_id:
         queue = queue.join(Job).where(Job.key_id == worker.only_key_id)
+    else:  # `quantkiln run` has its own settings, such as its vLLM, so its job is left to its workers while they live.
+        queue = queue.join(Job).where(~exists().where(Worker.only_key_id == Job.key_id, Worker.expires_at > now))
     for run_id, job_id in session.execute(queue).all():
         spec, plan = session.execute(select(Job.spec, Job.plan).where(Job.id == job_id)).one()
-        candidate = Candidate(run_id, job_id, Spec.model_validate(spec), AcceptedPlan.model_validate(plan))
+        try:
+            candidate = Candidate(run_id, job_id, Spec.model_validate(spec), AcceptedPlan.model_validate(plan))
+        except ValidationError:  # During an upgrade. It waits for a newer worker, and must not block those behind it.
+            log.debug("A newer version wrote %s", job_id, extra={"job_id": job_id})
+            continue
         if shortfall(candidate.spec, candidate.plan, worker.facts) is None:
             return candidate
     return None

@@ -107,7 +107,8 @@ def test_an_upload_is_planned_with_and_can_be_deleted(kiln):
 
     def problems(**calibration):
         spec = kiln.spec(calibration={"dataset": dataset["id"], "samples": 16, "max_length": 128, **calibration})
-        return [problem["message"] for problem in kiln.client.post("/v1/plans", json=spec).json()["problems"]]
+        plan = kiln.client.post("/v1/plans", json=spec).json()
+        return [problem["message"] for problem in plan["problems"] + plan["warnings"]]
 
     assert problems() == problems(column="text") == []
     assert "absent" in problems(column="absent")[0]

@@ -188,3 +188,21 @@ def test_sigterm_hands_work_back_and_the_next_attempt_resumes(site, gate):
     assert site.wait(job_id)["verdict"] == "verified"
     assert "2 saved" in site.log(job_id)
     assert_nothing_left(site)
+
+
+def test_weights_swapped_under_a_step_fail_the_job_and_leave_nothing_to_resume(site, new_gate, tmp_path):
+    fetch, quantize, weights = new_gate(), new_gate(), tmp_path.resolve() / "weights"
+    weights.touch()
+    orders = {"fetch": fetch.orders(), "quantize": quantize.orders()}
+    job_id = site.submit(verify=None, metadata={"steps": ["fetch", "quantize"], **orders})
+    (source := Path(fetch.wait()["request"]["workspace"]["root"], "source")).mkdir()
+    (source / "model.safetensors").symlink_to(weights)
+    fetch.open()
+    (saved := Path(quantize.wait()["request"]["resume_folder"])).mkdir(exist_ok=True)
+    (saved / "layer-0000.safetensors").touch()
+    weights.unlink()
+    weights.symlink_to(site.model / "model.safetensors")
+    quantize.open()
+
+    job = site.wait(job_id)
+    assert (job["error"]["code"], job["artifact"], saved.exists()) == ("model_changed", None, False)

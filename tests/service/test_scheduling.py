@@ -1,10 +1,14 @@
 """Who takes what, why jobs wait, and when a checkpoint is reused. On both databases."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from app.core.hardware import Gpu
+from app.core.states import Role
+from app.services.keys import create_key
+from app.services.transitions import lock_job
 from app.services.workers import register_worker
 from workers.runtime.locks import DeviceLocks
 
@@ -49,6 +53,13 @@ def test_a_job_goes_only_to_a_worker_that_can_hold_it(kiln):
     assert kiln.job(wide)["stages"][0]["gpus"] == ["GPU-3", "GPU-4"]
 
 
+def test_a_job_from_a_newer_version_does_not_block_the_queue(kiln):
+    newer, plain = kiln.submit(), kiln.submit()
+    with kiln.service.db.write() as session:
+        lock_job(session, newer).spec |= {"field_of_the_future": True}
+    assert kiln.work("quantize") == plain
+
+
 def test_a_job_says_how_many_are_ahead(kiln):
     _, second, third = (kiln.submit() for _ in range(3))
     kiln.claim(kiln.add_worker("quantize"))
@@ -74,6 +85,18 @@ def test_pools_on_one_card_take_turns_by_the_jobs_order(kiln):
     assert (lease.job_id, why(kiln, second)[0]) == (first, "gpus_busy")
     kiln.finish(verifier, lease)
     assert kiln.claim(quantizer).job_id == second
+
+
+def test_an_embedded_run_and_a_server_in_one_home_keep_to_their_own_jobs(kiln):
+    with kiln.service.db.write() as session:
+        key, kiln.keys["run"] = create_key(session, Role.WRITE)
+    private = replace(kiln.add_worker("quantize"), only_key_id=key.id)
+    with kiln.service.db.write() as session:
+        register_worker(session, private, 3600)
+    shared = kiln.submit()
+    assert kiln.claim(private) is None
+    own = kiln.client_as("run").post("/v1/jobs", json=kiln.spec(priority=9)).json()["id"]
+    assert (kiln.claim(kiln.add_worker("quantize")).job_id, kiln.claim(private).job_id) == (shared, own)
 
 
 def test_cards_are_locked_all_or_none(tmp_path):

@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 
+from app.core.states import Role
+from app.db.engine import Database
+from app.services.keys import create_key
 from tests.support.kiln import JobCalls
 from tests.support.servers import wait_for
 from tests.support.standin.model import blank_llama
@@ -52,7 +55,8 @@ class Deployment(JobCalls):
         for process, log in self.processes.items():
             with suppress(subprocess.TimeoutExpired):
                 process.wait(60)
-            print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}")  # pytest shows it on a failure.
+            if "PYTEST_VERSION" in os.environ:  # pytest shows it on a failure.
+                print(f"--- {log.name}\n{self.output_of(process)[-3000:]}")
         for process in self.own_processes():
             with suppress(psutil.Error):
                 process.kill()
@@ -65,11 +69,11 @@ class Deployment(JobCalls):
         environment = self.environment | {name: str(value) for name, value in variables.items()}
         return subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True)
 
-    def spawn(self, module, *arguments, **variables):
+    def spawn(self, module, *arguments, under=(), **variables):
         log = self.folder / f"{len(self.processes)}-{arguments[0].strip('-')}.log"
         environment = self.environment | {name: str(value) for name, value in variables.items()}
         with log.open("wb") as output:
-            command = [sys.executable, "-m", module, *arguments]
+            command = [*under, sys.executable, "-m", module, *map(str, arguments)]
             process = subprocess.Popen(command, env=environment, cwd=self.folder, stdout=output, stderr=output)
         self.processes[process] = log
         return process
@@ -119,6 +123,14 @@ class Deployment(JobCalls):
         started = {process.pid for process in self.processes}
         return [process for process in self.own_processes() if process.pid not in started]
 
+    @contextmanager
+    def database(self):
+        """Opened here, which is seconds quicker than a command."""
+        home = self.environment["QUANTKILN_HOME"]
+        database = Database(self.environment.get("QUANTKILN_DATABASE_URL") or f"sqlite:///{home}/quantkiln.db")
+        yield database
+        database.engine.dispose()
+
     def write_spec(self, **fields):
         path = self.folder / f"spec-{uuid.uuid4().hex[:8]}.json"
         path.write_text(json.dumps(self.spec(**fields)))
@@ -131,12 +143,10 @@ class Deployment(JobCalls):
             assert process.poll() is None, self.output_of(process)
             return re.search(r"is up at (http://[\d.]+:\d+)\D", self.output_of(process))
 
-        if self.key is None:
-            created = self.cli("keys", "create", "--role", "admin")
-            assert created.returncode == 0, created.stderr
-            self.key = created.stdout.strip()
         self.url = wait_for(announced, "the API", 300)[1]
         if self.client is None:
+            with self.database() as database, database.write() as session:
+                _, self.key = create_key(session, Role.ADMIN)
             headers = {"Authorization": f"Bearer {self.key}"}
             limits = httpx.Limits(keepalive_expiry=1)  # Well below uvicorn's, or a request could race its closing.
             self.client = httpx.Client(base_url=self.url, headers=headers, timeout=120, limits=limits, trust_env=False)

@@ -1,6 +1,7 @@
 """Real PostgreSQL, Valkey and SeaweedFS on loopback, from conda-forge. They are installed once, into `.tools/`."""
 
 import asyncio
+import ctypes
 import json
 import os
 import pwd
@@ -19,6 +20,9 @@ import pytest
 from filelock import FileLock
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
 
 
 def wait_for(condition, what, seconds=120):
@@ -81,7 +85,9 @@ class Server:
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
-            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, **self.run_as)
+            self.process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, cwd=self.folder, preexec_fn=self._end_with_pytest, **self.run_as
+            )
 
         def ready():
             assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
@@ -99,6 +105,10 @@ class Server:
     def restart(self):
         self.stop()
         self.start()
+
+    def _end_with_pytest(self):
+        """Even when that is killed, and no fixture is torn down."""
+        _LIBC.prctl(_PR_SET_PDEATHSIG, int(self.stop_signal), 0, 0, 0)
 
 
 class Postgres(Server):
