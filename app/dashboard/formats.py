@@ -55,7 +55,9 @@ def model_name(model: str) -> str:
 def scheme(method: Method) -> str:
     if method.type == "nvfp4":
         return "NVFP4"
-    return f"GPTQ {method.bits}-bit{f' g{method.group_size}' if method.group_size else ''}{' QEP' * bool(method.qep)}"
+    return (
+        f"GPTQ {method.bits}-bit{f' g{method.group_size}' if method.group_size else ''}{' QEP' if method.qep else ''}"
+    )
 
 
 def spec_fields(spec: Spec) -> dict[str, Any]:

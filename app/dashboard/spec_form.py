@@ -131,6 +131,8 @@ def _value(field: Field, form: Fields) -> Any:
     text = form.get(field.path, "").strip()
     if not text:
         return default_of(field)
+    if field.kind == "choice":
+        return next((option for option in field.options if str(option) == text), text)
     if field.kind == "lines":
         return [line.strip() for line in text.splitlines() if line.strip()]
     if field.kind == "numbers":

@@ -19,7 +19,7 @@ UNUSUAL = [
     {"verify": None, "benchmark": None, "evaluate": {}},
     {"revision": "0123", "serve": {"vllm_version": "0.30", "tool_call_parser": None, "gpu_memory_gib": 11.5}},
     {"method": {"type": "nvfp4", "calibrate_all_experts": False}, "modules": {"ignore": ["re:a{1,2}", "b c"]}},
-    {"method": {"bits": 8, "group_size": 32, "act_order": False}, "verify": {"max_kl_divergence": 1e-7}},
+    {"method": {"bits": 8, "group_size": 32, "qep": False}, "verify": {"max_kl_divergence": 1e-7}},
     {"metadata": {"a": None, "b": {}, "quote": "it's\nEOF\n$(id)", "on": "1e3"}, "publish": {"repo": "a/b"}},
 ]
 SPECS = [preset.spec for preset in load_presets().values()] + [parse_spec({"model": "a/b"} | odd) for odd in UNUSUAL]
