@@ -52,6 +52,9 @@ def _show(report: AuditReport) -> None:
         table.add_row("Size", f"{format_bytes(report.checkpoint_bytes)}, from {format_bytes(report.source_bytes)}")
         table.add_row("Weight error", "not finite" if report.error is None else f"{report.error:.1%}")
         table.add_row("Worst module", f"{worst.worst_error:.1%} in {worst.worst_module}")
+        if limits := report.wider_limits:
+            count = limits.clipped_modules + limits.shifted_modules
+            table.add_row("Wider limits", f"{count:,} modules, as the config declares {', '.join(limits.recipe)}")
         stdout.print(table)
     errors = sum(finding.severity == "error" for finding in report.findings)
     verdict = Text("Passed", "bold green") if report.passed else Text("Failed", "bold red")

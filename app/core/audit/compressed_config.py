@@ -5,6 +5,7 @@ from typing import Any, Literal, cast
 from pydantic import BaseModel, Field, PositiveInt
 
 from app.core.audit.findings import Findings
+from app.core.audit.recipe import Recipe
 from app.core.audit.runtime_names import RuntimeNames, is_routed_expert, matcher
 from app.core.audit.scheme import Format, InputScales, Scheme
 from app.core.errors import QuantkilnError
@@ -71,6 +72,7 @@ class CompressedConfig:
             message = f"quantization_status is `{settings.quantization_status}`, so loaders expect unpacked weights."
             findings.add("config_mismatch", message)
         self.has_cache_scales = bool(settings.kv_cache_scheme) and not (settings.kv_cache_scheme or {}).get("dynamic")
+        self.recipe = Recipe.declared_in(raw)
         self._names = names
         self._ignore = _Patterns(settings.ignore or [], names)
         self._groups: list[tuple[_Patterns, list[str], Scheme]] = []

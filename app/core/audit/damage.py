@@ -10,6 +10,7 @@ That second test gives way in *touchy* modules. Where one input is far larger th
 into other columns, and a weight clipped there can throw its whole row off. The noisiest column shows how much.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,13 +27,14 @@ CALM_COLUMN = 0.17  # Squared steps. Rounding alone leaves up to 1/12.
 STRAY_STEPS = 4
 STRAY_SIGMAS = 12
 ROW_BAND = 32
-_PACKED_COLUMNS = 8  # So many zeroed columns side by side are a lost word, not dead inputs.
+PACKED_COLUMNS = 8  # So many zeroed columns side by side are a lost word, not dead inputs.
 
 
 @dataclass(frozen=True)
 class Damage:
     what: str
     where: str
+    certain: bool = True
 
 
 def off_slope(
@@ -51,18 +53,22 @@ def _touchiness(column_errors: Array, rows: int) -> float:
     return max(1.0, float(column_errors.max()) / rows / CALM_COLUMN)
 
 
-class Inspector:
+class Inspector(ABC):
     """Judges one module from the sums of its panels."""
 
-    def __init__(self, decoder: Decoder, rounded: bool) -> None:
-        self._decoder, self._rounded = decoder, rounded
-        self._grid = Grid.of(decoder.scheme)
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._grid = decoder, Grid.of(decoder.scheme)
         self._bands = np.zeros((4, decoder.groups))  # Σe², Σw², Σew and rounding noise, over all rows.
         self._columns = np.zeros((4, decoder.columns))
-        self._strays: list[tuple[int, int, float]] = []
-        self._local: Damage | None = None
-        self._leeway = 0.0
-        self._row_errors = 0.0  # Each row's mean squared error in steps, added up.
+
+    @abstractmethod
+    def add(self, panel: Panel, sums: Sums) -> None: ...
+
+    @abstractmethod
+    def differs_as_a_whole(self) -> bool: ...
+
+    @abstractmethod
+    def damage(self) -> Damage | None: ...
 
     @property
     def squared_error(self) -> float:
@@ -72,7 +78,17 @@ class Inspector:
     def squared_weights(self) -> float:
         return float(self._bands[1].sum())
 
-    def add(self, panel: Panel, sums: Sums) -> None:
+    def slope(self) -> float:
+        return float(1 + self._bands[2].sum() / self._bands[1].sum())
+
+    def dead_columns(self) -> Array:
+        """GPTQ zeroes the columns whose input was always zero."""
+        errors, weights, cross, _ = self._columns
+        telling = weights > self._decoder.rows / 2
+        return np.flatnonzero(telling & (np.abs(errors + 2 * cross + weights) < 1e-4 * weights))
+
+    def _tally(self, panel: Panel, sums: Sums) -> tuple[Array, Array]:
+        """Adds to the module's sums, and gives each group's step and rounding noise."""
         size = self._decoder.group_size
         # A damaged scale must not excuse itself, so the source's row bounds it.
         steps = np.abs(panel.scales) * np.float32(self._grid.top / self._grid.steps)
@@ -82,6 +98,22 @@ class Inspector:
         self._bands[:3] += ones @ sums.groups[:3]
         self._bands[3] += ones @ noise
         self._columns += sums.columns
+        return steps, noise
+
+
+class PlainInspector(Inspector):
+    """For weights that were only rounded, with or without GPTQ's compensation."""
+
+    def __init__(self, decoder: Decoder, rounded: bool) -> None:
+        super().__init__(decoder)
+        self._rounded = rounded
+        self._strays: list[tuple[int, int, float]] = []
+        self._local: Damage | None = None
+        self._leeway = 0.0
+        self._row_errors = 0.0  # Each row's mean squared error in steps, added up.
+
+    def add(self, panel: Panel, sums: Sums) -> None:
+        steps, noise = self._tally(panel, sums)
         touchiness = _touchiness(sums.columns[0], len(sums.steps))
         # One large weight may decide a slope, and be a few steps off.
         leeway = 2 * self._grid.steps * sums.steps**2
@@ -106,17 +138,8 @@ class Inspector:
         in_steps = self._row_errors / self._decoder.rows
         return bool(off_slope(errors, weights, cross, noise, elements, self._leeway)) or not in_steps < EXCESS / 12
 
-    def slope(self) -> float:
-        return float(1 + self._bands[2].sum() / self._bands[1].sum())
-
     def damage(self) -> Damage | None:
         return self._in_column_bands() or self._local or self._in_columns() or self._stray_weight()
-
-    def dead_columns(self) -> Array:
-        """GPTQ zeroes the columns whose input was always zero."""
-        errors, weights, cross, _ = self._columns
-        telling = weights > self._decoder.rows / 2
-        return np.flatnonzero(telling & (np.abs(errors + 2 * cross + weights) < 1e-4 * weights))
 
     def _in_rows(self, panel: Panel, sums: Sums, noise: Array, leeway: Array, limit: float) -> Damage | None:
         columns = self._decoder.columns
@@ -180,7 +203,7 @@ class Inspector:
         shifted = np.abs(offsets) > 2 * rows + SIGMAS * np.sqrt(np.abs(errors - offsets * offsets / rows))
         wrong = telling & lost | shifted
         dead = self.dead_columns()
-        span = _PACKED_COLUMNS - 1
+        span = PACKED_COLUMNS - 1
         if not (dead[span:] - dead[: max(len(dead) - span, 0)] == span).any():
             wrong[dead] = False
         return Damage("Whole columns", f"{wrong.sum()} from column {wrong.argmax()}") if wrong.any() else None

@@ -50,6 +50,7 @@ KINDS = {
     "invalid_group_index": Kind("error", "Make desc_act and group_size say how the columns were grouped."),
     "weights_differ": Kind("error", f"Check that the source is the right model and revision. If so: {_QUANTIZE_AGAIN}"),
     "weights_damaged": Kind("error", _QUANTIZE_AGAIN),
+    "weights_doubtful": Kind("warning", "Outliers can cause this in sound weights. Go by the perplexity."),
     "dead_columns": Kind("warning", "GPTQ zeroes inputs that calibration never excited. Use more varied text."),
     "negative_scale": Kind("habit", "Some quantizers write them on purpose. Check that your kernel takes them."),
     "rounded_to_nearest": Kind("warning", "If GPTQ was meant, calibrate on more, or more varied, text."),

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, StrictBool, StrictInt
 
 from app.core.audit.findings import Findings
+from app.core.audit.recipe import Recipe
 from app.core.audit.runtime_names import RuntimeNames, is_routed_expert, matcher
 from app.core.audit.scheme import Scheme
 from app.core.errors import QuantkilnError
@@ -68,6 +69,7 @@ class GptqConfig:
             raise QuantkilnError("unsupported_format", message, "")
         if settings.format not in (None, settings.layout):
             findings.add("config_mismatch", "`format` and `checkpoint_format` name different zero-point conventions.")
+        self.recipe = Recipe.declared_in(raw)
         self._names = names
         self._findings = findings
         listed = settings.modules_in_block_to_quantize or []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from app.core.audit.accounting import Ledger
 from app.core.audit.findings import Findings
 from app.core.audit.modules import Packed
+from app.core.audit.recipe import Recipe
 from app.core.audit.scheme import Scheme
 from app.core.model.naming import Namespace, Naming
 from app.core.plan.types import WeightFormat
@@ -22,6 +23,10 @@ class Promise:
     namespace: Namespace
     output_bytes: int
     rounded_to_nearest: tuple[str, ...] = ()  # By the quantizer's own account.
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.method.model_dump())
 
     @property
     def scheme(self) -> Scheme:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.core.audit.damage import Inspector
+from app.core.audit.damage import Inspector, PlainInspector
 from app.core.audit.decoder import Decoder, Panel
 from app.core.audit.findings import Findings
 from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
 from app.core.audit.modules import Packed
+from app.core.audit.moved import MovedInspector
 from app.core.audit.reader import Array, Reader
+from app.core.audit.recipe import Recipe
 
 _F16_MAX = 65504
 
@@ -21,6 +23,7 @@ class Result:
     squared_error: float
     squared_weights: float
     rounded: bool
+    recipe: Recipe  # What it was judged by.
     global_scale: float | None
     input_scale: float | None
 
@@ -29,17 +32,21 @@ class Result:
         return math.sqrt(self.squared_error / (self.squared_weights or 1))
 
 
-def check_module(packed: Packed, checkpoint: Reader, source: Reader, findings: Findings) -> Result:
+def check_module(packed: Packed, recipe: Recipe, checkpoint: Reader, source: Reader, findings: Findings) -> Result:
+    recipe = recipe.for_module(packed.module.source) if packed.scheme.integer else Recipe()
     decoder = Decoder(packed, checkpoint)
     _check_constants(packed, decoder, findings)
     meter = Meter(decoder, source, packed.module.source, _column_order(packed, decoder, findings))
-    inspector, rounded, asymmetric = None, False, False
+    inspector: Inspector | None = None
+    rounded = asymmetric = False
     # NaN and overflow are among the things looked for.
     with np.errstate(all="ignore"):
         for panel in decoder.panels():
             if inspector is None:
                 rounded = meter.is_rounded_to_nearest(panel)
-                inspector = Inspector(decoder, rounded)
+                inspector = (
+                    MovedInspector(decoder, meter, recipe.alpha) if recipe.options else PlainInspector(decoder, rounded)
+                )
             sums = meter.measure(panel)
             inspector.add(panel, sums)
             _check_scales(packed, decoder, panel, sums, findings)
@@ -47,7 +54,13 @@ def check_module(packed: Packed, checkpoint: Reader, source: Reader, findings: F
         assert inspector is not None
         input_scale = decoder.scalar("input_global_scale" if packed.scheme.input_scales == "global" else "input_scale")
         result = Result(
-            packed, inspector.squared_error, inspector.squared_weights, rounded, decoder.global_scale, input_scale
+            packed,
+            inspector.squared_error,
+            inspector.squared_weights,
+            rounded,
+            recipe,
+            decoder.global_scale,
+            input_scale,
         )
         _report_damage(result, inspector, findings)
     if packed.scheme.format == "gptq" and asymmetric == packed.scheme.symmetric:
@@ -112,7 +125,10 @@ def _report_damage(result: Result, inspector: Inspector, findings: Findings) -> 
     if inspector.differs_as_a_whole():
         detail = f"error {result.error:.3g}, slope {inspector.slope():.3g}"
         findings.add_tensor("weights_differ", "Modules do not decode to the source's weights", name, detail)
-    elif damage := inspector.damage():
+    elif (damage := inspector.damage()) and not damage.certain:
+        summary = f"{damage.what} are further from the source's than the recipe usually moves them"
+        findings.add_tensor("weights_doubtful", summary, name, damage.where)
+    elif damage:
         findings.add_tensor("weights_damaged", f"{damage.what} do not decode to the source's", name, damage.where)
     elif len(dead := inspector.dead_columns()):
         findings.add_tensor("dead_columns", "Columns are zeroed", name, f"{len(dead)} from column {dead[0]}")

@@ -31,6 +31,15 @@ class LayerError(_Part):
     worst_module: str
 
 
+class WiderLimits(_Part):
+    recipe: list[str]
+    """The options that move weights on purpose, such as `qep` and `scale_search`."""
+    clipped_modules: int
+    """Judged with room for clipping."""
+    shifted_modules: int
+    """Judged with room for QEP's shift as well."""
+
+
 class AuditReport(_Part):
     """An error is ‖decoded - source‖ / ‖source‖. Modules go by the source's names."""
 
@@ -52,4 +61,6 @@ class AuditReport(_Part):
     """By module. Experts share an entry, such as `...experts.*.up_proj`, with a list by expert. Null: not finite."""
     rounded_to_nearest: list[str] = []
     """Integer modules that were plainly rounded, with no error compensation."""
+    wider_limits: WiderLimits | None = None
+    """Null when every module was held to the limits of plain GPTQ."""
     seconds: float = 0

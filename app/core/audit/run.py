@@ -15,7 +15,8 @@ from app.core.audit.peers import check_peers
 from app.core.audit.promise import Promise, check_promise
 from app.core.audit.quantized import Result, check_module
 from app.core.audit.reader import FLOAT_DTYPES, Reader
-from app.core.audit.report import AuditReport
+from app.core.audit.recipe import Recipe
+from app.core.audit.report import AuditReport, WiderLimits
 from app.core.audit.shards import check_shards
 from app.core.audit.side_files import SideFiles
 from app.core.audit.untouched import check_additions, compare_copy
@@ -91,9 +92,12 @@ def _audit(
     packed = _with_float_source(check_modules(ledger, config, findings), source, findings)
     if promise:
         check_promise(promise, ledger, packed, naming, report.checkpoint_bytes, findings)
+    recipe = promise.recipe if promise else config.recipe
+    if recipe != config.recipe:
+        findings.add("plan_mismatch", f"The plan asked for {recipe}, but the config declares {config.recipe}.")
 
     check_additions(ledger, checkpoint, findings)
-    results = _read_everything(ledger, packed, checkpoint, source, wrapper, progress, findings)
+    results = _read_everything(ledger, packed, recipe, checkpoint, source, wrapper, progress, findings)
     check_peers(results, findings)
 
     rounded = {
@@ -109,6 +113,11 @@ def _audit(
     report.error = overall_error(results)
     report.layers = layer_errors(results)
     report.module_errors = module_errors(results)
+    if moved := [result.recipe for result in results if result.recipe.options]:
+        shifted = sum(applied.alpha > 0 for applied in moved)
+        report.wider_limits = WiderLimits(
+            recipe=list(recipe.options), clipped_modules=len(moved) - shifted, shifted_modules=shifted
+        )
 
 
 def _with_float_source(packed: list[Packed], source: Reader, findings: Findings) -> list[Packed]:
@@ -125,6 +134,7 @@ def _with_float_source(packed: list[Packed], source: Reader, findings: Findings)
 def _read_everything(
     ledger: Ledger,
     packed: list[Packed],
+    recipe: Recipe,
     checkpoint: Reader,
     source: Reader,
     wrapper: Reader | None,
@@ -139,6 +149,6 @@ def _read_everything(
         progress(done, total)
     results = []
     for done, item in enumerate(packed, len(copies) + 1):
-        results.append(check_module(item, checkpoint, source, findings))
+        results.append(check_module(item, recipe, checkpoint, source, findings))
         progress(done, total)
     return results

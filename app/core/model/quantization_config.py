@@ -48,6 +48,8 @@ def _recipe_notes(method: Gptq | Nvfp4) -> dict[str, Any]:
     notes: dict[str, Any] = {"quantizer": [f"quantkiln:{__version__}"]}
     if isinstance(method, Gptq):
         notes |= method.model_dump(include={"qep", "scale_search", "act_order"}, exclude_none=True)
+        if method.qep:
+            notes["qep_alpha"] = method.qep_alpha
     return notes
 
 

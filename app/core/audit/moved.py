@@ -1,0 +1,190 @@
+"""Tells damage from sound weights that a declared recipe moved on purpose.
+
+Searched or fixed scales clip the largest weights. QEP multiplies a module by a matrix near the identity, which can
+shrink an input by its `alpha` and throw error far beyond a step. Neither leaves error that is unrelated to the weight,
+so the plain tests do not hold. Here a part is damaged when it looks as only damage does: constant, a multiple of the
+source's, or ordinary weights unrelated to it. A part that is merely far off is reported as doubtful.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.core.audit.damage import PACKED_COLUMNS, ROW_BAND, Damage, Inspector, off_slope
+from app.core.audit.decoder import Decoder, Panel
+from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
+from app.core.audit.reader import Array
+
+SUSPECT_ERROR = 0.08  # Squared and relative. A row or group with less is not looked at again.
+SECOND_LOOKS = 32  # Rows, and groups, in a panel.
+UNRELATED = 0.3  # A cosine or a slope.
+PROPORTIONAL = 0.9  # A cosine.
+SCATTERED_SHARE = 0.04
+_UNCAPPED_SHARE = 0.85
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """What sound weights stay within."""
+
+    module: Span
+    usual_module: Span  # Beyond this, a warning.
+    part: Span
+    usual_part: Span
+
+    @classmethod
+    def of(cls, alpha: float) -> "Slopes":
+        if not alpha:
+            return cls(module=(0.78, 1.07), usual_module=(0.9, 1.03), part=(0.6, 1.5), usual_part=(0.75, 1.22))
+        return cls(
+            module=(0.78 - 0.4 * alpha, 1.15 + 0.2 * alpha),
+            usual_module=(0.9 - 0.25 * alpha, 1.1),
+            part=(0.6 * (1 - alpha), 1.5 + 0.5 * alpha),
+            usual_part=(0.75 - 0.3 * alpha, 1.3),
+        )
+
+
+def _outside(span: Span, weights: Array, cross: Array, leeway: Array | float) -> Array:
+    within: Array = (cross >= (span[0] - 1) * weights - leeway) & (cross <= (span[1] - 1) * weights + leeway)
+    return ~within
+
+
+def _capped(values: Array) -> Array:
+    """So that no few large weights decide."""
+    rank = int(_UNCAPPED_SHARE * len(values))
+    cap = np.partition(np.abs(values), rank)[rank]
+    return np.asarray(values.clip(-cap, cap), np.float64)
+
+
+class MovedInspector(Inspector):
+    def __init__(self, decoder: Decoder, meter: Meter, alpha: float) -> None:
+        super().__init__(decoder)
+        self._meter, self._shifted, self._slopes = meter, alpha > 0, Slopes.of(alpha)
+        self._found: list[Damage] = []
+        self._largest = 0.0  # Squared. One weight may decide a slope, and be anything.
+        self._groups_off = np.zeros(3)  # Too small, too large, and on far too coarse a grid.
+        self._rows_off = np.zeros(2)  # By a level down, and up.
+
+    def add(self, panel: Panel, sums: Sums) -> None:
+        steps, noise = self._tally(panel, sums)
+        largest = (self._grid.steps * sums.steps) ** 2
+        self._largest = max(self._largest, float(largest.max()))
+        errors, weights, cross, _ = sums.groups
+        leeway = 0.1 * weights + 0.2 * (self._grid.steps * steps) ** 2
+        off = off_slope(errors, weights, cross, noise, self._decoder.group_size, leeway)
+        coarse = np.abs(panel.scales) > 4 * sums.steps[:, None]
+        self._groups_off += [np.count_nonzero(groups) for groups in (off & (cross < 0), off & (cross > 0), coarse)]
+        levels = sums.rows[3] / (steps.mean(axis=1) * self._decoder.columns)
+        self._rows_off += [np.count_nonzero(np.abs(levels - level) < 0.5) for level in (-1, 1)]
+        self._found += [*self._in_row_bands(panel, sums, largest), *self._in_rows_and_groups(panel, sums)]
+
+    def differs_as_a_whole(self) -> bool:
+        _, weights, cross, _ = self._bands.sum(axis=1)
+        smaller, larger, coarse = self._groups_off / (self._decoder.rows * self._decoder.groups)
+        return bool(
+            _outside(self._slopes.module, weights, cross, self._largest)
+            or min(smaller, larger) > SCATTERED_SHARE  # The scales are other groups'.
+            or coarse > 0.9
+            or self._rows_off.max() > 0.9 * self._decoder.rows
+        )
+
+    def damage(self) -> Damage | None:
+        found = [*self._in_column_bands(), *self._found, *self._in_columns()]
+        _, weights, cross, _ = self._bands.sum(axis=1)
+        if _outside(self._slopes.usual_module, weights, cross, self._largest):
+            found.insert(0, Damage("Whole modules", f"slope {self.slope():.3g}", certain=False))
+        return max(found, key=lambda damage: damage.certain, default=None)
+
+    def _judge_bands(self, errors: Array, weights: Array, cross: Array, leeway: Array | float) -> tuple[Array, Array]:
+        """The damaged and the doubtful. Weights that drown in error lose their slope, and may still be sound."""
+        decoded, product = errors + 2 * cross + weights, weights + cross
+        proportional = product * product > PROPORTIONAL**2 * decoded * weights
+        lost = _outside((UNRELATED / 2, np.inf), weights, cross, leeway)
+        rescaled = _outside(self._slopes.part, weights, cross, leeway) & proportional
+        return lost | rescaled, _outside(self._slopes.usual_part, weights, cross, leeway)
+
+    def _in_row_bands(self, panel: Panel, sums: Sums, largest: Array) -> Iterator[Damage]:
+        starts = np.arange(0, len(largest), ROW_BAND)
+        errors, weights, cross = np.add.reduceat(sums.rows[:3], starts, axis=1)
+        verdicts = self._judge_bands(errors, weights, cross, np.maximum.reduceat(largest, starts))
+        for wrong, certain in zip(verdicts, (True, False), strict=True):
+            if wrong.any():
+                yield Damage("Whole rows", f"{ROW_BAND} from row {panel.first_row + starts[wrong.argmax()]}", certain)
+
+    def _in_column_bands(self) -> Iterator[Damage]:
+        errors, weights, cross, noise = self._bands
+        verdicts = self._judge_bands(errors, weights, cross, self._largest + 1.5 * noise)
+        for wrong, certain in zip(verdicts, (True, False), strict=True):
+            if wrong.any():
+                yield Damage("Whole groups of columns", f"{wrong.sum()} from group {wrong.argmax()}", certain)
+
+    def _in_columns(self) -> Iterator[Damage]:
+        """Quiet inputs take up the others' error, so only a packed word's worth of lost columns is certain."""
+        errors, weights, cross, _ = self._columns
+        rows = self._decoder.rows
+        slopes = 1 + cross / weights
+        lost = (weights > max(rows / 2, np.median(weights) / 10)) & (slopes < UNRELATED)
+        in_word, size = PACKED_COLUMNS * 4 // max(self._decoder.scheme.bits, 4), self._decoder.group_size
+        for start in np.flatnonzero(np.convolve(lost, np.ones(in_word), "valid") == in_word):
+            word, band = slopes[start:][:in_word], slopes[start - start % size :][:size]
+            if rows >= 2 * ROW_BAND and word.mean() < UNRELATED / 2 and np.mean(band > 0.7) > 0.4:
+                yield Damage("Whole columns", f"{lost.sum()} from column {start}")
+                return
+        lost &= off_slope(errors, weights, cross, rows / 12, rows)
+        lost[self.dead_columns()] = False
+        if lost.any():
+            yield Damage("Whole columns", f"{lost.sum()} from column {lost.argmax()}", certain=False)
+
+    def _in_rows_and_groups(self, panel: Panel, sums: Sums) -> Iterator[Damage]:
+        errors, weights = sums.rows[:2]
+        for row in _worst(errors > SUSPECT_ERROR * weights, errors / weights):
+            source, decoded = self._meter.row(panel, row)
+            if (certain := self._second_look(source, decoded, trust_unrelated=True)) is not None:
+                yield Damage("Whole rows", f"row {panel.first_row + row}", certain)
+
+        errors, weights = sums.groups[:2]
+        suspect = errors > SUSPECT_ERROR * weights
+        if not suspect.any():
+            return
+        squared_steps = sums.steps[:, None] ** 2
+        usual = np.maximum(np.median(errors / squared_steps, axis=0) * squared_steps, np.median(errors, 1)[:, None])
+        size = self._decoder.group_size
+        for index in _worst(suspect & (errors > 3 * usual), errors / usual):
+            row, group = divmod(index, self._decoder.groups)
+            source, decoded = (values[group * size :][:size] for values in self._meter.row(panel, row))
+            # QEP can overwrite one head's weights in one row.
+            calm = not self._shifted and weights[row, group] > 12 * usual[row, group]
+            if (certain := self._second_look(source, decoded, trust_unrelated=calm)) is not None:
+                yield Damage("Single groups", f"row {panel.first_row + row}, group {group}", certain)
+
+    def _second_look(self, source: Array, decoded: Array, trust_unrelated: bool) -> bool | None:
+        """True: damaged. False: doubtful. None: the bulk of the weights follows the source's, or cannot tell."""
+        starts = np.arange(0, len(source), self._decoder.group_size)
+        step = np.median(np.maximum.reduceat(np.abs(source), starts)) / self._grid.steps
+        bulk, decoded_bulk = _capped(source), _capped(decoded)
+        size = np.linalg.norm(bulk)
+        if size < max(step, SMALLEST_STEP) * len(source) ** 0.5:
+            return None
+        if np.array_equal(np.maximum.reduceat(decoded, starts), np.minimum.reduceat(decoded, starts)):
+            return True
+        gain = np.linalg.norm(decoded_bulk) / size
+        cosine = bulk @ decoded_bulk / (gain * size * size)
+        if abs(cosine) > PROPORTIONAL:
+            slope = gain * cosine
+            if not self._slopes.part[0] <= slope <= self._slopes.part[1]:
+                return True
+            return None if self._slopes.usual_part[0] <= slope <= self._slopes.usual_part[1] else False
+        if not cosine < UNRELATED:
+            return None
+        # Error that the quantizer threw here would have enlarged the weights, or piled them up on a few levels.
+        peaks = np.maximum.reduceat(np.abs(decoded), starts).repeat(self._decoder.group_size)[: len(source)]
+        piled = np.mean(np.abs(decoded) > 0.85 * peaks) > 0.25 or np.mean(decoded == 0) > 0.5
+        return bool(trust_unrelated and gain < 1.6 and not piled)
+
+
+def _worst(suspect: Array, badness: Array) -> list[int]:
+    indexes = np.flatnonzero(suspect)
+    return [int(index) for index in indexes[np.argsort(-badness.ravel()[indexes])[:SECOND_LOOKS]]]

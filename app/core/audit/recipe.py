@@ -1,0 +1,47 @@
+"""What a quantizer says that it did beyond plain GPTQ, which decides how far sound weights may have moved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from app.core.audit.runtime_names import is_routed_expert
+from app.core.model.anatomy import Linear
+
+_OWN_OPTIONS = ("qep", "scale_search", "act_order")
+# GPTQModel 7.6 has the last three. Its earlier releases called GPTAQ `v2`.
+_CLIPPING = ("scale_search", "act_order", "mse")
+_SHIFTING = ("qep", "gptaq", "foem", "v2")
+_USUAL_ALPHA = 0.5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: tuple[str, ...] = ()
+    alpha: float = 0  # The share of the inputs' drift that the weights were shifted to make up for.
+
+    @classmethod
+    def declared_in(cls, config: dict[str, Any]) -> "Recipe":
+        meta = config.get("meta")
+        return cls.of(meta if isinstance(meta, dict) else {})
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Recipe":
+        options = tuple(option for option in (*_SHIFTING, *_CLIPPING) if _is_on(settings.get(option)))
+        if not set(options) & set(_SHIFTING):
+            return cls(options)
+        alpha = settings.get("qep_alpha")
+        return cls(options, alpha if isinstance(alpha, int | float) and 0 < alpha <= 1 else _USUAL_ALPHA)
+
+    def for_module(self, module: Linear) -> "Recipe":
+        """Our QEP passes over `down_proj` and routed experts. Other quantizers' shifts reach every module."""
+        ours = set(self.options) <= set(_OWN_OPTIONS)
+        if ours and (is_routed_expert(module) or module.name.endswith("down_proj")):
+            return Recipe(tuple(option for option in self.options if option != "qep"))
+        return self
+
+    def __str__(self) -> str:
+        names = [f"qep at {self.alpha:g}" if option == "qep" else option for option in self.options]
+        return ", ".join(names) or "plain GPTQ"
+
+
+def _is_on(value: object) -> bool:
+    return value > 0 if isinstance(value, int | float) else isinstance(value, dict)
