@@ -50,7 +50,10 @@ def check_dataset(calibration: Calibration, token: str | None) -> str | None:
 
 def content_id(repo: str, commit: str, token: str | None) -> str | None:
     """Equal for commits that agree in every file that a job reads. None when the Hub, or a mirror, gives no ids."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
+
+    def etag_of(name: str) -> str | None:  # A mirror may list no ids. A file's ETag is the same id.
+        return get_hf_file_metadata(hf_hub_url(repo, name, revision=commit), token=token or False).etag
 
     def look_up() -> str | None:
         api = HfApi(token=token or False)
@@ -59,6 +62,7 @@ def content_id(repo: str, commit: str, token: str | None) -> str | None:
         files = _read_commit(repo, str(info.sha), tuple((name, f.size or 0) for name, f in listed.items()), token)
         names = [CONFIG_FILE, *files.weight_files, *(name for name in files.side_files if not is_documentation(name))]
         ids = {name: lfs.sha256 if (lfs := listed[name].lfs) else listed[name].blob_id for name in names}
+        ids = {name: found or etag_of(name) for name, found in ids.items()}
         return hashlib.sha256(json.dumps(ids).encode()).hexdigest() if all(ids.values()) else None
 
     return call_hub(look_up, repo, "model", attempts=_ATTEMPTS)

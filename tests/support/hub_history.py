@@ -13,7 +13,7 @@ class HubWithHistory(Hub):
         super().__init__()
         self.commits, self.refs = {}, {}
         self.status = None  # Set it to have every request refused.
-        self.gives_ids = True
+        self.lists_ids = self.sends_etags = True
 
     def commit(self, changes, ref="main"):
         """`changes` maps a name to its bytes, or to None to remove it. Returns the sha."""
@@ -31,7 +31,9 @@ class HubWithHistory(Hub):
             siblings = [self._sibling(*file) for file in self.commits[sha].items()]
             return 200, {"id": REPO, "sha": sha, "siblings": siblings}, {}
         if found := re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", path):
-            return 200, self.commits[found[1]][found[2]], {}
+            content = self.commits[found[1]][found[2]]
+            digest = hashlib.new("sha256" if found[2].endswith(".safetensors") else "sha1", content).hexdigest()
+            return 200, content, {"X-Repo-Commit": found[1]} | ({"ETag": f'"{digest}"'} if self.sends_etags else {})
         raise RefusalError(404, "Repository not found", "RepoNotFound")
 
     def _sha(self, revision):
@@ -41,7 +43,7 @@ class HubWithHistory(Hub):
 
     def _sibling(self, name, content):
         entry = {"rfilename": name, "size": len(content)}
-        if self.gives_ids:
+        if self.lists_ids:
             entry["blobId"] = hashlib.sha1(content).hexdigest()
             if name.endswith(".safetensors"):
                 entry["lfs"] = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 134}

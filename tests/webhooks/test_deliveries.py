@@ -18,6 +18,8 @@ from tests.support.receiver import running_receiver
 from tests.support.servers import wait_for
 from tests.webhooks.calls import Endpoint, let_time_pass, send_due
 
+pytestmark = pytest.mark.slow
+
 BROKEN = (500, {}, b"Out of order")
 
 
@@ -153,7 +155,6 @@ def test_a_redelivery_or_a_deletion_during_an_attempt_stands(any_kiln, receiver)
     assert any_kiln.client.get(f"{endpoint.path}/deliveries").json()["code"] == "webhook_endpoint_not_found"
 
 
-@pytest.mark.slow
 def test_deleting_an_endpoint_never_fails_a_jobs_transaction(postgres, tmp_path, receiver):
     from sqlalchemy import text
 

@@ -10,6 +10,8 @@ from app.services.webhooks import builds
 from app.services.webhooks.builds import build_firings
 from tests.webhooks.calls import Endpoint, Trigger, all_jobs, let_time_pass, push, with_settings
 
+pytestmark = pytest.mark.slow
+
 
 def while_planning(monkeypatch, interruption):
     """Have it happen once, between a firing's claim and its job."""

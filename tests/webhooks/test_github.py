@@ -35,6 +35,7 @@ def test_octokits_examples(kiln, as_form):
     assert len(all_jobs(kiln)) == 2
 
 
+@pytest.mark.slow
 def test_which_events_build(kiln):
     cases = [
         (None, "push", push(), None),
@@ -77,6 +78,7 @@ def test_a_tag_and_its_release_build_once(kiln):
     assert trigger.fire(release(tag="v2"), event="release")["status"] == "submitted"
 
 
+@pytest.mark.slow
 def test_a_github_commit_is_no_hub_revision(kiln, hub):
     tagged = hub.commit({path.name: path.read_bytes() for path in kiln.model.iterdir()})
     hub.refs["v1"] = tagged

@@ -7,6 +7,8 @@ from app.services.webhooks.builds import build_firings
 from tests.support.hub_history import REPO
 from tests.webhooks.calls import Trigger, all_jobs, hub_event, let_time_pass
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def first(kiln, hub):
@@ -60,7 +62,9 @@ def test_a_merge_moves_the_pull_request_and_the_branch(first, trigger):
     assert (firing["status"], firing["ref"], firing["revision"]) == ("submitted", "refs/heads/main", first)
 
 
-def test_only_files_that_a_job_reads_spend_a_gpu(kiln, hub, first, trigger):
+@pytest.mark.parametrize("lists_ids", [True, False], ids=["hub", "mirror"])
+def test_only_files_that_a_job_reads_spend_a_gpu(kiln, hub, first, trigger, lists_ids):
+    hub.lists_ids = lists_ids
     cases = [
         ({"README.md": b"Two"}, "model_unchanged"),
         ({"banner.png": b"", ".gitattributes": b"*", "onnx/model.onnx": b"", "model.gguf": b""}, "model_unchanged"),
@@ -99,7 +103,7 @@ def test_an_upload_in_two_commits_builds_the_second(kiln, hub, trigger):
 
 
 def test_a_mirror_with_no_content_ids_builds_and_says_why(kiln, hub, first, trigger):
-    hub.gives_ids = False
+    hub.lists_ids = hub.sends_etags = False
     firing = trigger.fire(hub_event(first, hub.commit(retrained(kiln))))
     assert firing["status"] == "submitted"
     assert "could not be compared" in firing["message"]

@@ -48,6 +48,7 @@ def test_the_operator_allows_networks_and_no_more(monkeypatch):
     assert verdicts == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_loopback_is_refused_by_default(tmp_path, dns, receiver):
     from tests.support.kiln import open_kiln
 
@@ -72,6 +73,7 @@ def test_what_is_no_http_url_is_refused(kiln):
         assert (reply.status_code, reply.json()["code"]) == (422, "invalid_url"), url
 
 
+@pytest.mark.slow
 def test_the_address_that_was_checked_is_the_one_that_is_called(dns, receiver, monkeypatch):
     answers = [["127.0.0.1"]]
     dns["once.test"] = answers.pop
@@ -87,6 +89,7 @@ def test_of_a_names_addresses_only_those_allowed_are_kept(dns):
     assert outbound.checked_addresses(outbound.parse_url("http://both.test"), OWN) == [ip_address("127.0.0.1")]
 
 
+@pytest.mark.slow
 def test_a_redirect_is_not_followed(kiln, receiver):
     with running_receiver() as other:
         receiver.replies.append((307, {"Location": other.url}, b""))
@@ -102,6 +105,7 @@ def test_a_redirect_is_not_followed(kiln, receiver):
     [(b"HTTP/1.1 200 OK\r\nX-Slow: ", b"a", "timeout"), (b"", b"", "connection_failed")],
     ids=["drips its headers", "hangs up"],
 )
+@pytest.mark.slow
 def test_a_receiver_that_never_finishes_is_given_up_on(kiln, receiver, start, piece, outcome):
     done = threading.Event()
 
@@ -119,6 +123,7 @@ def test_a_receiver_that_never_finishes_is_given_up_on(kiln, receiver, start, pi
     assert endpoint.deliveries(status="pending")[0]["attempts"][0]["error"]["code"] == outcome
 
 
+@pytest.mark.slow
 def test_only_the_start_of_a_reply_is_kept(receiver):
     receiver.replies.append((200, {"Content-Length": 2**40}, b"\xff" + b"a" * 10_000))
     assert post(receiver.url).text == "\ufffd" + "a" * (outbound.MAX_REPLY_BYTES - 1)

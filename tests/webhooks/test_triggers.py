@@ -28,6 +28,7 @@ def test_a_trigger_is_created_read_changed_and_deleted(any_kiln):
     changed = client.patch(trigger.path, json={"ref": None, "spec": any_kiln.spec(priority=7)}).json()
     assert (changed["ref"], changed["spec"]["priority"], changed["name"]) == (None, 7, "weekly")
     assert client.patch(trigger.path, json={"ref": "refs/pull/*", "name": "lost"}).status_code == 422
+    assert client.patch(trigger.path, json={"secret": None}).status_code == 422
     assert client.get(trigger.path).json() == changed
 
     assert client.delete(trigger.path).status_code == 204
@@ -66,6 +67,7 @@ def test_a_trigger_that_could_never_build_is_refused(kiln, tmp_path):
     cases = [
         ({"kind": "gitlab"}, "kind", "invalid_value"),
         ({"kind": "huggingface"}, "spec.model", "invalid_value"),
+        ({"kind": "huggingface", "spec": {"model": "a/b", "revision": "a" * 40}}, "spec.revision", "invalid_value"),
         ({"ref": "refs/pr/1"}, "ref", "invalid_value"),
         ({"secret": ""}, "secret", "invalid_value"),
         ({"branch": "main"}, "branch", "unknown_field"),

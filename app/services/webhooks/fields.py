@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from app.core.errors import InvalidSpecError
@@ -31,6 +31,7 @@ def _signing_secret(secret: str) -> str:
     return secret
 
 
+LeftOut = SkipJsonSchema[None]
 Name = Annotated[str, Field(max_length=200)]
 Ref = Annotated[str, Field(max_length=256, pattern=r"^[^\x00-\x20]+$")]
 # Printable ASCII with no space at an end: anything else would not survive as a header.
@@ -67,18 +68,27 @@ class NewTrigger(BaseModel):
     enabled: bool = True
 
 
-class TriggerChanges(BaseModel):
+class _Changes(BaseModel):
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_null(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None and info.field_name != "ref":
+            raise ValueError("It cannot be null. Leave it out to keep its value")
+        return value
+
+
+class TriggerChanges(_Changes):
     """A field that is left out keeps its value."""
 
     model_config = _fields({"ref": "refs/tags/v*"})
 
-    spec: TriggerSpec | SkipJsonSchema[None] = None
-    secret: TriggerSecret | SkipJsonSchema[None] = Field(default=None, repr=False)
+    spec: TriggerSpec | LeftOut = None
+    secret: TriggerSecret | LeftOut = Field(default=None, repr=False)
     ref: Ref | None = None
     """Null: the default branch."""
-    revision_from_ref: bool | SkipJsonSchema[None] = None
-    name: Name | SkipJsonSchema[None] = None
-    enabled: bool | SkipJsonSchema[None] = None
+    revision_from_ref: bool | LeftOut = None
+    name: Name | LeftOut = None
+    enabled: bool | LeftOut = None
 
 
 class NewEndpoint(BaseModel):
@@ -92,13 +102,13 @@ class NewEndpoint(BaseModel):
     enabled: bool = True
 
 
-class EndpointChanges(BaseModel):
+class EndpointChanges(_Changes):
     """A field that is left out keeps its value."""
 
     model_config = _fields({"enabled": False})
 
-    url: Url | SkipJsonSchema[None] = None
-    events: Events | SkipJsonSchema[None] = None
-    secret: EndpointSecret | SkipJsonSchema[None] = Field(default=None, repr=False)
-    name: Name | SkipJsonSchema[None] = None
-    enabled: bool | SkipJsonSchema[None] = None
+    url: Url | LeftOut = None
+    events: Events | LeftOut = None
+    secret: EndpointSecret | LeftOut = Field(default=None, repr=False)
+    name: Name | LeftOut = None
+    enabled: bool | LeftOut = None

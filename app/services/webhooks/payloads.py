@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -94,7 +94,7 @@ class _Push(_GitHubEvent):
 
 
 class _ReleaseFacts(BaseModel):
-    tag_name: Text
+    tag_name: GitName
     target_commitish: Text = ""
     draft: bool = False
 
@@ -218,7 +218,7 @@ def _parse(model: type[Payload], body: bytes) -> Payload:
     try:
         return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        first: Any = error.errors(include_input=False)[0]
+        first = error.errors(include_input=False)[0]
         place = f"`{'.'.join(map(str, first['loc'])):.200}`" if first["loc"] else "The body"
         raise _invalid(f"{place} is not valid: {first['msg'].removeprefix('Value error, ')}.") from None
 

@@ -1,12 +1,13 @@
 """Setting up triggers."""
 
+import re
 from pathlib import Path
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.core.errors import QuantkilnError
-from app.core.model.folder import require_under_roots
+from app.core.paths import real_path
 from app.core.webhooks import TriggerKind, new_secret
 from app.db.base import new_id
 from app.db.webhooks import Trigger
@@ -33,8 +34,7 @@ def update_trigger(service: Service, trigger_id: str, changes: TriggerChanges) -
     with service.db.write() as session:
         trigger = find_trigger(session, trigger_id, lock=True)
         for name, value in changes.model_dump(mode="json", include=changes.model_fields_set).items():
-            if value is not None or name == "ref":
-                setattr(trigger, name, value)
+            setattr(trigger, name, value)
         if changes.model_fields_set & {"spec", "ref", "revision_from_ref"}:
             _check(service, trigger)
     return views.Trigger.model_validate(trigger)
@@ -66,6 +66,9 @@ def _check(service: Service, trigger: Trigger) -> None:
     if trigger.ref and not is_branch_or_tag(trigger.ref):
         hint = "Name a branch or a tag: `main`, `refs/heads/main` or `refs/tags/v*`. Pull requests are never built."
         raise QuantkilnError("invalid_value", f"`{trigger.ref}` is neither a branch nor a tag.", hint, "ref")
+    if trigger.kind is TriggerKind.HUGGINGFACE and not trigger.ref and not _can_move(trigger.spec["revision"] or ""):
+        message = "With no `ref` the trigger follows the spec's `revision`, which is neither a branch nor a tag."
+        raise QuantkilnError("invalid_value", message, "Remove `revision`: each event brings its own.", "spec.revision")
     if trigger.revision_from_ref and (trigger.kind is not TriggerKind.GITHUB or model.is_absolute()):
         message = "`revision_from_ref` is for a GitHub trigger whose model is on the Hub."
         raise QuantkilnError("invalid_value", message, "Remove it.", "revision_from_ref")
@@ -74,4 +77,8 @@ def _check(service: Service, trigger: Trigger) -> None:
             message = f"A Hugging Face trigger builds a commit of a Hub model, and {model} is a folder."
             hint = "Name the Hub model, or use a `generic` or `github` trigger."
             raise QuantkilnError("invalid_value", message, hint, "spec.model")
-        require_under_roots(model, service.settings.local_roots, "spec.model")
+        real_path(model, service.settings.local_roots, "spec.model")
+
+
+def _can_move(revision: str) -> bool:
+    return is_branch_or_tag(revision) and not re.fullmatch("[0-9a-f]{40}", revision)
