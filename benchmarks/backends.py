@@ -158,7 +158,7 @@ def measure(run: Run, options: argparse.Namespace) -> None:
 
     sys.stdin.read()
     context = context_for(run.shape, run.layers, run.spec, tokens)
-    if options.profile and run.backend == "stream":
+    if options.profile and run.backend == "stream" and not run.card_gib and not run.case.startswith("full"):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             seconds = build(context, run.batch_size)
         print(

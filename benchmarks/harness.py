@@ -30,6 +30,7 @@ def prepare(fields: dict[str, Any], tokens: np.ndarray, folder: Path) -> StepCon
     folder.mkdir(parents=True)
     accepted = AcceptedPlan.model_validate(plan.model_dump())
     request = StepRequest(job_id="benchmark", spec=spec, plan=accepted, workspace=Workspace(folder), gpus=find_gpus())
+    request.resume_folder = folder / "resume"  # As in a job, where each layer is synced to disk.
     (folder / REQUEST_FILE).write_text(request.model_dump_json())
     context = StepContext(folder)
     fetch(context)

@@ -56,7 +56,8 @@ def test_layer_by_layer_equals_the_whole_model(prepared, model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "fused"), [("cohere2_moe", False), ("qwen3_5_moe", True), ("qwen2_moe", False), ("llama", False)]
+    ("model_type", "fused"),
+    [("cohere2_moe", False), ("cohere2_moe", True), ("qwen3_5_moe", True), ("qwen2_moe", False), ("llama", False)],
 )
 def test_nvfp4_weights_are_llmcompressors(built, model_type, fused):
     ours, theirs = (

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from app.core.model.families import FUSED_GROUPS, Family, FusedExperts, family_of
 from app.core.model.files import ModelFiles
@@ -87,6 +88,15 @@ class Anatomy:
     @property
     def composite(self) -> bool:
         return isinstance(self.files.config.get("text_config"), dict)
+
+    @cached_property
+    def fused_tensors(self) -> set[str]:
+        return {name for name in self.tensors_of(Role.EXPERTS) if len(self.files.tensors[name].shape) == 3}
+
+    @property
+    def needs_unfusing(self) -> bool:
+        """Its experts are fused, and its family's published checkpoints are not."""
+        return bool(self.fused_tensors) and self.family.known and not self.family.published_fused
 
     def tensors_of(self, *roles: Role) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]

@@ -43,6 +43,7 @@ class Family:
     text_architecture: str | None = None  # The class of the language model alone.
     wrapper: Wrapper | None = None
     fused_experts: FusedExperts = FusedExperts()
+    published_fused: bool = False  # The libraries can read only the layout that a family is published in.
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     backends: tuple[Backend, ...] = ("stream", *_LIBRARIES)  # `auto` picks the first that can do what is asked.
     min_vllm: str = "0.10"
@@ -74,6 +75,7 @@ def _qwen3_5(name: str, model_type: str, class_prefix: str) -> Family:
         (model_type, f"{model_type}_text"),
         text_architecture=f"{class_prefix}ForCausalLM",
         wrapper=Wrapper(model_type, f"{class_prefix}ForConditionalGeneration", "0.32", processor_files),
+        published_fused=True,
         min_vllm="0.18",
         tool_call_parser="qwen3_coder",
         reasoning_parser="qwen3",
@@ -119,6 +121,7 @@ FAMILIES = (
         "Granite MoE",
         ("granitemoe",),
         fused_experts=FusedExperts("input_linear.weight", "output_linear.weight"),
+        published_fused=True,
         backends=("llmcompressor",),
         min_vllm="0.32",  # vLLM 0.26 looks for unfused experts under other names.
     ),

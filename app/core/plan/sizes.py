@@ -32,6 +32,8 @@ def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     resident = draft.source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * _largest_layer(draft.source)
     # GPTQModel saves a whole checkpoint, and offloads the packed modules before that.
     scratch = output + packed if draft.backend == "gptqmodel" else packed
+    if draft.backend != "stream" and draft.source.needs_unfusing:
+        scratch += draft.source.files.tensor_bytes
     one_sample = activation_bytes_per_token(draft.source, draft.dimensions) * calibration.max_length
     return Estimate(
         output_bytes=output,

@@ -9,6 +9,7 @@ from gptqmodel.models.base import BaseQModel
 from app.core.model.positions import position_of
 from app.core.model.quantization_config import gptq_exclusions
 from app.core.spec import Gptq
+from workers.steps.quantize.source_view import library_source
 from workers.steps.quantize.task import Outcome, Task
 
 
@@ -25,8 +26,7 @@ def quantize(task: Task) -> Outcome:
         offload_to_disk_path=str(context.folder / "offload"),
     )
     context.progress("Loading the model")
-    source = str(context.workspace.source.resolve())
-    model = GPTQModel.load(source, config, trust_remote_code=context.spec.trust_remote_code)
+    model = GPTQModel.load(library_source(task), config, trust_remote_code=context.spec.trust_remote_code)
 
     def on_layer(layer_idx: int, submodule_finalized: bool) -> None:
         if not submodule_finalized:  # It is called again, from another thread, once the layer is packed.

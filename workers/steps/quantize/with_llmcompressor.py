@@ -23,13 +23,14 @@ from app.core.model.quantization_config import compression_scheme
 from app.core.spec import Gptq
 from app.core.text import some_of
 from workers.steps.export.packed import PACKED_PARTS
+from workers.steps.quantize.source_view import library_source
 from workers.steps.quantize.task import Outcome, Task
 
 
 def quantize(task: Task) -> Outcome:
     context, method = task.context, task.context.plan.method
     context.progress("Loading the model")
-    model = load_unfused(str(context.workspace.source.resolve()), context.spec.trust_remote_code)
+    model = load_unfused(library_source(task), context.spec.trust_remote_code)
     planned = task.planned
     linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     targets = {name: position for name in linears if (position := position_of(name)) in planned and position}

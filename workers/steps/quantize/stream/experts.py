@@ -16,6 +16,7 @@ def routed_rows(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]
 
 
 def down_inputs(experts: Any, index: int, tokens: torch.Tensor) -> torch.Tensor:
-    gate, up = linear(tokens, experts.gate_up_proj[index]).chunk(2, dim=-1)
+    # Two products rather than one: halves of one result are strided, and the activation is not vectorized on those.
+    gate, up = (linear(tokens, weight) for weight in experts.gate_up_proj[index].chunk(2))
     activated: torch.Tensor = experts.act_fn(gate)
     return activated.mul_(up)

@@ -25,7 +25,9 @@ _CONDITIONS_FILE = "conditions.json"
 
 def unstack(modules: list[str], stacks: dict[str, torch.Tensor]) -> Packed:
     """One transfer for each stack, rather than one for each of its modules."""
-    on_host = {part: stack.contiguous().cpu() for part, stack in stacks.items()}
+    on_host = {part: stack.contiguous().to("cpu", non_blocking=True) for part, stack in stacks.items()}  # So, pinned.
+    if any(stack.is_cuda for stack in stacks.values()):
+        torch.cuda.synchronize()
     return {f"{name}.{part}": stack[index] for part, stack in on_host.items() for index, name in enumerate(modules)}
 
 

@@ -1,10 +1,12 @@
 """The loop over layers: the next one is read, and the last one written, while this one is worked on."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Protocol
 
 import torch
 
+from app.core.model.dimensions import dimensions_of
 from app.core.plan.sizes import activation_copies
 from app.core.spec import Gptq
 from workers.steps.quantize.stream.activations import Activations
@@ -27,6 +29,10 @@ class LayerQuantizer(Protocol):
 @torch.inference_mode()
 def quantize(task: Task) -> Outcome:
     context, method = task.context, task.context.plan.method
+    if task.device.type == "cuda" and dimensions_of(task.contents.source).deltanet_state and not find_spec("fla"):
+        context.warn(
+            "DeltaNet layers run in plain torch. Install flash-linear-attention on the worker to speed them up."
+        )
     files = LayerFiles(task)
     context.progress("Embedding the calibration samples")
     decoder = Decoder(task)
