@@ -9,7 +9,7 @@ import pytest
 from app.core.audit.recipe import Recipe
 from app.core.spec.recipe import Gptq
 from tests.audit import test_weights as faults
-from tests.audit.checkpoints import GROUP, gptq_parts, pack, solve
+from tests.audit.checkpoints import GROUP, bf16, gptq_parts, pack, solve
 from tests.audit.test_promise import promise_of
 
 UP, DOWN = f"{faults.LAYER}.mlp.up_proj", faults.DOWN
@@ -138,6 +138,23 @@ def rescale(where, factor, case):
 def test_damage_is_still_an_error(moved, damage):
     damage(moved)
     assert moved.blamed() == {DOWN}
+
+
+@pytest.mark.parametrize("factor", [0.85, 1.12])
+def test_a_slightly_rescaled_expert(declared, factor):
+    case = declared(DEFAULT, kind="moe")
+    expert = f"{faults.LAYER}.mlp.experts.1.up_proj"
+    case[f"{expert}.scales"] *= factor
+    assert case.blamed() == {expert}
+
+
+def test_a_module_that_is_nearly_all_clipped_outliers_is_no_error(declared):
+    case = declared(CLIPPING)
+    weight = case.weight_of(DOWN)
+    weight[:, ::GROUP] = 0.5
+    case.source.tensors[f"{DOWN}.weight"] = bf16(weight)
+    requantize(case, DOWN, weight.clip(max=0.35))
+    assert case.errors() == set()
 
 
 def test_swapped_experts(declared):

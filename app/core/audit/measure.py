@@ -82,10 +82,10 @@ class Meter:
             sums.worst[block], sums.worst_column[block] = worst * per_step, where[0]
         return sums
 
-    def row(self, panel: Panel, row: int) -> tuple[Array, Array]:
+    def rows(self, panel: Panel, first: int, count: int) -> tuple[Array, Array]:
         """The source's weights and the decoded ones."""
-        block = slice(row, row + 1)
-        return self._original(panel, block)[0], self._decoder.weights(panel, block, self._order)[0]
+        block = slice(first, min(first + count, len(panel.codes)))
+        return self._original(panel, block), self._decoder.weights(panel, block, self._order)
 
     def is_rounded_to_nearest(self, panel: Panel) -> bool:
         """Error compensation moves several weights in a hundred past their nearest level, so some rows tell."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.core.audit.damage import PACKED_COLUMNS, ROW_BAND, Damage, Inspector, off_slope
+from app.core.audit.damage import LOST_SLOPE, PACKED_COLUMNS, ROW_BAND, Damage, Inspector, off_slope
 from app.core.audit.decoder import Decoder, Panel
 from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
 from app.core.audit.reader import Array
@@ -22,6 +22,7 @@ UNRELATED = 0.3  # A cosine or a slope.
 PROPORTIONAL = 0.9  # A cosine.
 SCATTERED_SHARE = 0.04
 _UNCAPPED_SHARE = 0.85
+_SAMPLE_ROWS = 16
 
 Span = tuple[float, float]
 
@@ -31,19 +32,19 @@ class Slopes:
     """What sound weights stay within."""
 
     module: Span
-    usual_module: Span  # Beyond this, a warning.
+    bulk: Span  # Of a module's ordinary weights, which clipping does not reach.
     part: Span
+    usual_module: Span  # Beyond the usual, a warning.
     usual_part: Span
 
     @classmethod
     def of(cls, alpha: float) -> "Slopes":
-        if not alpha:
-            return cls(module=(0.78, 1.07), usual_module=(0.9, 1.03), part=(0.6, 1.5), usual_part=(0.75, 1.22))
         return cls(
-            module=(0.78 - 0.4 * alpha, 1.15 + 0.2 * alpha),
-            usual_module=(0.9 - 0.25 * alpha, 1.1),
+            module=(0.68 - 0.3 * alpha, 1.1 + 0.4 * alpha),
+            bulk=(0.9 - 0.6 * alpha, 1.07 + 0.4 * alpha),
             part=(0.6 * (1 - alpha), 1.5 + 0.5 * alpha),
-            usual_part=(0.75 - 0.3 * alpha, 1.3),
+            usual_module=(0.88 - 0.2 * alpha, 1.04 + 0.1 * alpha),
+            usual_part=(0.75 - 0.3 * alpha, 1.22 + 0.2 * alpha),
         )
 
 
@@ -54,9 +55,9 @@ def _outside(span: Span, weights: Array, cross: Array, leeway: Array | float) ->
 
 def _capped(values: Array) -> Array:
     """So that no few large weights decide."""
-    rank = int(_UNCAPPED_SHARE * len(values))
-    cap = np.partition(np.abs(values), rank)[rank]
-    return np.asarray(values.clip(-cap, cap), np.float64)
+    rank = int(_UNCAPPED_SHARE * values.shape[-1])
+    caps = np.partition(np.abs(values), rank)[..., rank, None]
+    return np.asarray(values.clip(-caps, caps), np.float64)
 
 
 class MovedInspector(Inspector):
@@ -64,6 +65,7 @@ class MovedInspector(Inspector):
         super().__init__(decoder)
         self._meter, self._shifted, self._slopes = meter, alpha > 0, Slopes.of(alpha)
         self._found: list[Damage] = []
+        self._rescaled = False
         self._largest = 0.0  # Squared. One weight may decide a slope, and be anything.
         self._groups_off = np.zeros(3)  # Too small, too large, and on far too coarse a grid.
         self._rows_off = np.zeros(2)  # By a level down, and up.
@@ -79,6 +81,8 @@ class MovedInspector(Inspector):
         self._groups_off += [np.count_nonzero(groups) for groups in (off & (cross < 0), off & (cross > 0), coarse)]
         levels = sums.rows[3] / (steps.mean(axis=1) * self._decoder.columns)
         self._rows_off += [np.count_nonzero(np.abs(levels - level) < 0.5) for level in (-1, 1)]
+        if not panel.first_row:
+            self._rescaled = self._is_bulk_rescaled(panel)
         self._found += [*self._in_row_bands(panel, sums, largest), *self._in_rows_and_groups(panel, sums)]
 
     def differs_as_a_whole(self) -> bool:
@@ -86,6 +90,7 @@ class MovedInspector(Inspector):
         smaller, larger, coarse = self._groups_off / (self._decoder.rows * self._decoder.groups)
         return bool(
             _outside(self._slopes.module, weights, cross, self._largest)
+            or (self._rescaled and _outside(self._slopes.bulk, weights, cross, 0))
             or min(smaller, larger) > SCATTERED_SHARE  # The scales are other groups'.
             or coarse > 0.9
             or self._rows_off.max() > 0.9 * self._decoder.rows
@@ -97,6 +102,14 @@ class MovedInspector(Inspector):
         if _outside(self._slopes.usual_module, weights, cross, self._largest):
             found.insert(0, Damage("Whole modules", f"slope {self.slope():.3g}", certain=False))
         return max(found, key=lambda damage: damage.certain, default=None)
+
+    def _is_bulk_rescaled(self, panel: Panel) -> bool:
+        """Nearly all of the first rows are the source's, times a factor that the recipe does not explain."""
+        source, decoded = map(_capped, self._meter.rows(panel, 0, _SAMPLE_ROWS))
+        weights, product = np.square(source).sum(axis=1), (source * decoded).sum(axis=1)
+        proportional = product * product > 0.95**2 * weights * np.square(decoded).sum(axis=1)
+        rescaled = proportional & _outside(self._slopes.bulk, weights, product - weights, 0)
+        return bool(np.count_nonzero(rescaled) > 0.7 * _SAMPLE_ROWS)
 
     def _judge_bands(self, errors: Array, weights: Array, cross: Array, leeway: Array | float) -> tuple[Array, Array]:
         """The damaged and the doubtful. Weights that drown in error lose their slope, and may still be sound."""
@@ -126,11 +139,11 @@ class MovedInspector(Inspector):
         errors, weights, cross, _ = self._columns
         rows = self._decoder.rows
         slopes = 1 + cross / weights
-        lost = (weights > max(rows / 2, np.median(weights) / 10)) & (slopes < UNRELATED)
+        lost = (weights > max(rows / 2, np.median(weights) / 10)) & (slopes < LOST_SLOPE)
         in_word, size = PACKED_COLUMNS * 4 // max(self._decoder.scheme.bits, 4), self._decoder.group_size
         for start in np.flatnonzero(np.convolve(lost, np.ones(in_word), "valid") == in_word):
             word, band = slopes[start:][:in_word], slopes[start - start % size :][:size]
-            if rows >= 2 * ROW_BAND and word.mean() < UNRELATED / 2 and np.mean(band > 0.7) > 0.4:
+            if rows >= 2 * ROW_BAND and word.mean() < UNRELATED and np.mean(band > 0.7) > 0.4:
                 yield Damage("Whole columns", f"{lost.sum()} from column {start}")
                 return
         lost &= off_slope(errors, weights, cross, rows / 12, rows)
@@ -141,7 +154,7 @@ class MovedInspector(Inspector):
     def _in_rows_and_groups(self, panel: Panel, sums: Sums) -> Iterator[Damage]:
         errors, weights = sums.rows[:2]
         for row in _worst(errors > SUSPECT_ERROR * weights, errors / weights):
-            source, decoded = self._meter.row(panel, row)
+            [source], [decoded] = self._meter.rows(panel, row, 1)
             if (certain := self._second_look(source, decoded, trust_unrelated=True)) is not None:
                 yield Damage("Whole rows", f"row {panel.first_row + row}", certain)
 
@@ -154,7 +167,7 @@ class MovedInspector(Inspector):
         size = self._decoder.group_size
         for index in _worst(suspect & (errors > 3 * usual), errors / usual):
             row, group = divmod(index, self._decoder.groups)
-            source, decoded = (values[group * size :][:size] for values in self._meter.row(panel, row))
+            source, decoded = (values[0, group * size :][:size] for values in self._meter.rows(panel, row, 1))
             # QEP can overwrite one head's weights in one row.
             calm = not self._shifted and weights[row, group] > 12 * usual[row, group]
             if (certain := self._second_look(source, decoded, trust_unrelated=calm)) is not None:
