@@ -43,7 +43,7 @@ class Slopes:
             module=(0.68 - 0.3 * alpha, 1.1 + 0.4 * alpha),
             bulk=(0.9 - 0.6 * alpha, 1.07 + 0.4 * alpha),
             part=(0.6 * (1 - alpha), 1.5 + 0.5 * alpha),
-            usual_module=(0.88 - 0.2 * alpha, 1.04 + 0.1 * alpha),
+            usual_module=(0.88 - 0.12 * alpha, 1.04 + 0.1 * alpha),
             usual_part=(0.75 - 0.3 * alpha, 1.22 + 0.2 * alpha),
         )
 
@@ -195,7 +195,8 @@ class MovedInspector(Inspector):
         # Error that the quantizer threw here would have enlarged the weights, or piled them up on a few levels.
         peaks = np.maximum.reduceat(np.abs(decoded), starts).repeat(self._decoder.group_size)[: len(source)]
         piled = np.mean(np.abs(decoded) > 0.85 * peaks) > 0.25 or np.mean(decoded == 0) > 0.5
-        return bool(trust_unrelated and gain < 1.6 and not piled)
+        by_chance = cosine < 0.05 + 4 / len(source) ** 0.5
+        return bool(trust_unrelated and by_chance and gain < 1.6 and not piled)
 
 
 def _worst(suspect: Array, badness: Array) -> list[int]:
