@@ -6,27 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from app.core.model.anatomy import dissect
 from app.core.model.folder import read_folder
-from app.core.model.selection import select_modules
-from tests.support.shapes import shaped_model, write_tensors
+from tests.support.shapes import gptq_shapes, shaped_model, write_tensors
 from tests.support.steps import Build, tensor_bytes
 from workers.steps.catalog import EXPORT, FETCH
 from workers.steps.export.shards import Entry, write_shards
 
 
-def packed_build(folder, spec, prefix="base.model.", leave_out=None):
+def packed_build(folder, spec, leave_out="nothing"):
     """A workspace after a quantizer that uses a namespace of its own."""
     build = Build.of({"backend": "gptqmodel", **spec}, folder).run(FETCH)
-    source = dissect(read_folder(build.workspace.source))
-    shapes = {}
-    for linear in select_modules(source, build.spec.modules).quantized:
-        name, groups = prefix + linear.name.removeprefix(source.language_prefix), linear.columns // 128
-        if linear.name != leave_out:
-            shapes[f"{name}.qweight"] = ("I32", [linear.columns // 8, linear.rows])
-            shapes[f"{name}.scales"] = ("F16", [groups, linear.rows])
-            shapes[f"{name}.qzeros"] = ("I32", [groups, linear.rows // 8])
-            shapes[f"{name}.g_idx"] = ("I32", [linear.columns])
+    shapes = {name: shape for name, shape in gptq_shapes(build, "base.model.").items() if leave_out not in name}
     write_tensors(build.workspace.packed / "model.safetensors", shapes, random_bytes=True)
     return build
 
@@ -98,7 +88,7 @@ def test_full_wrapper_around_a_text_only_source(tmp_path, lend):
 
 def test_a_half_quantized_model_is_not_exported(tmp_path):
     spec = {"model": shaped_model(tmp_path / "source")}
-    error = packed_build(tmp_path / "work", spec, leave_out="model.layers.1.mlp.up_proj").try_step(EXPORT).error
+    error = packed_build(tmp_path / "work", spec, leave_out="layers.1.mlp.up_proj").try_step(EXPORT).error
     assert (error.code, "model.layers.1.mlp.up_proj" in error.message) == ("quantizer_mismatch", True)
 
 

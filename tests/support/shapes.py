@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from app.core.model.anatomy import dissect
+from app.core.model.folder import read_folder
 from app.core.model.headers import Tensor, encode_header
+from app.core.model.selection import select_modules
 
 FULL_SIZE = Path(__file__).parents[3] / "shared" / "models"
 
@@ -73,6 +76,18 @@ def shaped_model(folder, model_type="llama", config=None, extra=None, random_byt
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return str(folder)
+
+
+def gptq_shapes(build, prefix):
+    """What a quantizer whose language model is under `prefix` would save for a fetched build."""
+    source, shapes = dissect(read_folder(build.workspace.source)), {}
+    for linear in select_modules(source, build.spec.modules).quantized:
+        name, groups = prefix + linear.name.removeprefix(source.language_prefix), linear.columns // 128
+        shapes[f"{name}.qweight"] = ("I32", [linear.columns // 8, linear.rows])
+        shapes[f"{name}.scales"] = ("F16", [groups, linear.rows])
+        shapes[f"{name}.qzeros"] = ("I32", [groups, linear.rows // 8])
+        shapes[f"{name}.g_idx"] = ("I32", [linear.columns])
+    return shapes
 
 
 def full_size_model(name, folder):
