@@ -61,10 +61,11 @@ class World:
 
 
 @pytest.fixture
-def kiln(tmp_path, database_url, monkeypatch):
+def kiln(tmp_path, postgres, monkeypatch):
+    """On PostgreSQL, which refuses more values than SQLite does."""
     monkeypatch.setattr("app.services.housekeeping.chores", list)
     monkeypatch.setattr("app.outbound.post", lambda *_: pytest.fail("A webhook was sent."))
-    with open_kiln(tmp_path, database_url=database_url, reads_per_minute=0, writes_per_minute=0) as kiln:
+    with postgres.database() as url, open_kiln(tmp_path, database_url=url, writes_per_minute=0) as kiln:
         yield kiln
 
 

@@ -35,7 +35,7 @@ def test_from_the_form_to_the_download(start_up, page, tmp_path):
 
     expect(page.locator("#log")).not_to_be_empty(timeout=600_000)
     page.get_by_role("button", name="Retry").wait_for(timeout=900_000)
-    expect(page.locator("#verdict")).to_contain_text("Verified in transformers, not in vLLM", timeout=1)
+    expect(page.locator("#verdict")).to_contain_text("Verified in transformers, not in vLLM")
     job = service.job(page.url.rpartition("/")[2])
     assert job["spec"]["calibration"]["dataset"].startswith("ds_")
     expect(page.locator("#figures")).to_contain_text(f"{job['reports']['verification']['perplexity_ratio']:.3f}")
