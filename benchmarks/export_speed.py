@@ -39,7 +39,8 @@ def fill(path: Path, shapes: dict[str, tuple[str, list[int]]]) -> None:
 
 def main(work: Path) -> None:
     source = Path(shaped_model(work / "source", "qwen3_5_text", **SIZES))
-    fill(source / "model.safetensors", {name: ("BF16", shape) for name, shape in (decoder_shapes(**SIZES) | TABLES).items()})
+    shapes = decoder_shapes(**SIZES) | TABLES
+    fill(source / "model.safetensors", {name: ("BF16", shape) for name, shape in shapes.items()})
     build = Build.of({"model": str(source), "save_format": "full_wrapper"}, work / "job").run(FETCH)
     fill(work / "packed.safetensors", gptq_shapes(build, "model."))
     exports, copies = [], []

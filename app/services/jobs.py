@@ -162,4 +162,4 @@ def _replay(service: Service, spec: Spec, idempotency_key: str | None) -> Submis
         if job is not None and Spec.model_validate(job.spec) != spec:
             message = f"This Idempotency-Key made {job.id}, from another spec."
             raise ConflictError("idempotency_key_reused", message, "Use a new key for a new request.")
-        return job and Submission(job.id, replayed=True)
+        return Submission(job.id, replayed=True) if job else None

@@ -139,7 +139,7 @@ class MovedInspector(Inspector):
         errors, weights, cross, _ = self._columns
         rows = self._decoder.rows
         slopes = 1 + cross / weights
-        lost = (weights > max(rows / 2, np.median(weights) / 10)) & (slopes < LOST_SLOPE)
+        lost = (weights > max(rows / 2, float(np.median(weights)) / 10)) & (slopes < LOST_SLOPE)
         in_word, size = PACKED_COLUMNS * 4 // max(self._decoder.scheme.bits, 4), self._decoder.group_size
         for start in np.flatnonzero(np.convolve(lost, np.ones(in_word), "valid") == in_word):
             word, band = slopes[start:][:in_word], slopes[start - start % size :][:size]

@@ -48,4 +48,4 @@ def quantize(context: StepContext, batch_size: int | None = None) -> None:
         "versions": {name: version(name) for name in ("torch", "transformers", *outcome.packages)},
         "rounded_to_nearest": rounded,
     }
-    context.report("quantization", report | outcome.details)
+    context.report("quantization", {**report, **outcome.details})

@@ -1,5 +1,6 @@
 """What every backend is given, and what it gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,7 +41,7 @@ class Task:
 class Outcome:
     packages: tuple[str, ...]
     rounded_to_nearest: list[str] = field(default_factory=list)  # In the source's names.
-    details: dict[str, object] = field(default_factory=dict)  # For the report.
+    details: Mapping[str, object] = field(default_factory=dict)  # For the report.
 
 
 def prepare_task(context: StepContext, batch_size: int | None = None) -> Task:

@@ -105,7 +105,7 @@ def _save_packed(task: Task, model: Any, targets: dict[str, Position]) -> None:
     """Only the packed modules, a file a layer: the export takes everything else from the source."""
     parts = PACKED_PARTS[task.context.plan.output.format]
     for layer, names in groupby(sorted(targets, key=targets.__getitem__), key=lambda name: targets[name][0]):
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name in names:
             module = model.get_submodule(name)
             compress_module(module)

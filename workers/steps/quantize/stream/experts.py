@@ -12,7 +12,7 @@ DOWN = ("down_proj",)
 def routed_rows(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]:
     """For each expert, the rows of the tokens that chose it. `choices` is [tokens, experts a token]."""
     flat = choices.flatten()
-    return (flat.argsort(stable=True) // choices.shape[1]).split(flat.bincount(minlength=experts).tolist())
+    return torch.split(flat.argsort(stable=True) // choices.shape[1], flat.bincount(minlength=experts).tolist())
 
 
 def down_inputs(experts: Any, index: int, tokens: torch.Tensor) -> torch.Tensor:

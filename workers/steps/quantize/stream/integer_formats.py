@@ -48,4 +48,5 @@ class IntegerFormat:
 
 
 def dequantize(integers: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (integers.unflatten(-1, (scales.shape[-1], -1)) * scales.float().unsqueeze(-1)).flatten(-2)
+    groups: torch.Tensor = integers.unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales.float().unsqueeze(-1)).flatten(-2)

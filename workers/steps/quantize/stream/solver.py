@@ -22,7 +22,7 @@ def qep_shift(weight: torch.Tensor, hessian: torch.Tensor, drift: torch.Tensor, 
 
 def choose_scales(weights: torch.Tensor, hessians: torch.Tensor, method: Gptq, stored_as: torch.dtype) -> torch.Tensor:
     """Scales that `stored_as` holds exactly. The search weighs each input's error by its energy."""
-    groups = weights.unflatten(-1, (-1, group_size_of(method)))
+    groups: torch.Tensor = weights.unflatten(-1, (-1, group_size_of(method)))
     limit = 2 ** (method.bits - 1)
     full_range = groups.abs().amax(-1, keepdim=True) / (limit - 0.5)
 
