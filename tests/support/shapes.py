@@ -53,7 +53,7 @@ def decoder_shapes(prefix="model.", hidden=256, inner=512, layers=2, experts=0, 
     return shapes
 
 
-def shaped_model(folder, model_type="llama", config=None, extra=None, random_bytes=False, **sizes):
+def shaped_model(folder, model_type="llama", config=None, extra=None, without=None, random_bytes=False, **sizes):
     """A `qwen3_5` model is composite, with a vision tower and MTP; any other type is a bare decoder."""
     hidden = sizes.get("hidden", 256)
     text = {
@@ -72,6 +72,7 @@ def shaped_model(folder, model_type="llama", config=None, extra=None, random_byt
         } | (config or {})  # fmt: skip
     else:
         shapes = decoder_shapes(**sizes)
+    shapes = {name: shape for name, shape in shapes.items() if not without or without not in name}
     write_tensors(folder / "model.safetensors", shapes | (extra or {}), random_bytes=random_bytes)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))

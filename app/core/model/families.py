@@ -13,6 +13,13 @@ FUSED_GROUPS: dict[str, tuple[str, ...]] = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+# In a known family, a block that has part of one of these sets has all of it.
+BLOCK_PROJECTIONS = (
+    {"q_proj", "k_proj", "v_proj", "o_proj"},
+    {"in_proj_qkv", "in_proj_z", "out_proj"},
+    {"gate_proj", "up_proj", "down_proj"},
+    {"w1", "w2", "w3"},
+)
 # Tensor parallelism splits the input of these, and the output of every other projection.
 ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "dense", "dense_4h_to_h", "fc2", "output_linear"})
 _LIBRARIES: tuple[Backend, ...] = ("gptqmodel", "llmcompressor")

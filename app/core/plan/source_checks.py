@@ -1,6 +1,10 @@
 """Is the source a whole, unquantized language model?"""
 
-from app.core.model.anatomy import QUANTIZABLE_ROLES, Anatomy, Role
+from collections import defaultdict
+from collections.abc import Iterator
+
+from app.core.model.anatomy import QUANTIZABLE_ROLES, Anatomy, Linear, Role
+from app.core.model.families import BLOCK_PROJECTIONS
 from app.core.model.files import ModelFiles
 from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings
@@ -60,8 +64,15 @@ def _check_unknown_family(draft: Draft, findings: Findings) -> None:
 
 def _check_complete(draft: Draft, findings: Findings) -> None:
     source = draft.source
-    present = {linear.layer for linear in source.linears}
-    missing = [f"layer {layer}" for layer in range(min(draft.dimensions.layers, 4096)) if layer not in present]
+    layers: defaultdict[int | None, list[Linear]] = defaultdict(list)
+    for linear in source.linears:
+        layers[linear.layer].append(linear)
+    missing: list[str] = []
+    for number in range(min(draft.dimensions.layers, 4096)):
+        if number not in layers:
+            missing.append(f"layer {number}")
+        elif source.family.known:
+            missing += _missing_from_layer(number, layers[number])
     if source.family.known and not source.tensors_of(Role.EMBEDDINGS):
         missing.append("the embeddings")
     if source.files.config.get("tie_word_embeddings") is False and not source.tensors_of(Role.LM_HEAD):
@@ -69,6 +80,25 @@ def _check_complete(draft: Draft, findings: Findings) -> None:
     if missing and source.linears:
         message = f"The config describes {some_of(missing)}, which the weights lack."
         findings.refuse("missing_weights", "model", message, "Download or save the whole model again.")
+
+
+def _missing_from_layer(number: int, linears: list[Linear]) -> Iterator[str]:
+    """transformers would fill these with random weights, and say so only in a log line."""
+    blocks: defaultdict[tuple[Role, str], set[str]] = defaultdict(set)
+    for linear in linears:
+        if linear.role in QUANTIZABLE_ROLES:
+            blocks[linear.role, linear.name.rpartition(".")[0]].add(linear.projection)
+    for (_, block), present in blocks.items():
+        whole = next((whole for whole in BLOCK_PROJECTIONS if present <= whole), present)
+        yield from (f"{block}.{projection}" for projection in sorted(whole - present))
+    roles = [role for role, _ in blocks]
+    routed = sum(linear.rows for linear in linears if linear.role is Role.ROUTERS)
+    if Role.ATTENTION not in roles:
+        yield f"the attention of layer {number}"
+    if (lost := routed - roles.count(Role.EXPERTS)) > 0:
+        yield f"{lost} of the {routed} experts of layer {number}"
+    elif Role.MLP not in roles and Role.EXPERTS not in roles:
+        yield f"the MLP of layer {number}"
 
 
 def _check_coverage(source: Anatomy, findings: Findings) -> None:
