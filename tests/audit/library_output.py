@@ -60,6 +60,8 @@ def library_output(name):
                 "GPTQMODEL_CPU_WORKERS": "2",
             }
             names = GPTQMODEL if name in GPTQMODEL else LLMCOMPRESSOR
+            for case in names:  # Here: GPTQModel patches transformers' experts, and they would not be saved fused.
+                _source(case)
             command = [sys.executable, "-m", "tests.audit.library_output", *names]
             subprocess.run(command, cwd=CACHE, env=environment, check=True)
     return CACHE / name, _source(name), CACHE / f"{name}.npz"
