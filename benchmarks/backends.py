@@ -7,6 +7,7 @@ The `full` runs need 100 GB under WORK_FOLDER, or under --models for the sources
 """
 
 import argparse
+import hashlib
 import json
 import os
 import resource
@@ -54,6 +55,7 @@ RUNS = [
     moe_gptq("stream"),
     moe_nvfp4("llmcompressor", 64, library_defaults=True),
     moe_nvfp4("llmcompressor", 64),
+    moe_nvfp4("llmcompressor", 128),
     Run("full-moe-nvfp4", "moe", 49, NVFP4, "stream", card_gib=15),
     moe_gptq("llmcompressor", 64),
     moe_gptq("gptqmodel", 32),
@@ -176,8 +178,21 @@ def measure(run: Run, options: argparse.Namespace) -> None:
         "peak_ram_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2),
         "device": report["device"],
     }
+    if run.case == "moe-nvfp4":
+        result["weights_sha256"] = _digest_of_weights(context.workspace.checkpoint)
     print(json.dumps(result), file=answers, flush=True)
     os._exit(0)
+
+
+def _digest_of_weights(checkpoint: Path) -> str:
+    """Of all but the activation scales, so that it must be the same for every backend."""
+    from tests.support.steps import tensor_bytes
+
+    digest = hashlib.sha256()
+    for name, data in sorted(tensor_bytes(checkpoint).items()):
+        if not name.endswith(".input_global_scale"):
+            digest.update(data)
+    return digest.hexdigest()[:16]
 
 
 if __name__ == "__main__":

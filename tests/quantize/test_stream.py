@@ -60,8 +60,9 @@ def test_layer_by_layer_equals_the_whole_model(prepared, model_type):
     [("cohere2_moe", False), ("cohere2_moe", True), ("qwen3_5_moe", True), ("qwen2_moe", False), ("llama", False)],
 )
 def test_nvfp4_weights_are_llmcompressors(built, model_type, fused):
+    source = tiny_model(model_type, fused)
     ours, theirs = (
-        tensor_bytes(built(tiny_model(model_type, fused), method="nvfp4", backend=backend).workspace.checkpoint)
+        tensor_bytes(built(source, any_gpu=True, method="nvfp4", backend=backend).workspace.checkpoint)
         for backend in ("stream", "llmcompressor")
     )
     assert ours.keys() == theirs.keys()
@@ -149,7 +150,8 @@ def test_a_resumed_build_writes_the_same_bytes(prepared, monkeypatch, tmp_path, 
     from workers.steps.quantize.stream.output import LayerFiles
 
     def attempt(resume_folder):
-        context = prepared(tiny_model("cohere2_moe"), resume_folder, method=method, modules={"preset": "mlp_only"})
+        spec = {"method": method, "modules": {"preset": "mlp_only"}}
+        context = prepared(tiny_model("cohere2_moe"), resume_folder, any_gpu=True, **spec)
         quantize(context)
         return context
 
