@@ -78,6 +78,7 @@ def test_a_step_gets_only_what_it_needs(site, new_gate):
     environment, workspace = trace["environment"], Path(trace["request"]["workspace"]["root"])
     assert not [name for name, value in environment.items() if value in ("private", HF_TOKEN) or "KILN_HOME" in name]
     assert (environment["HF_HUB_ETAG_TIMEOUT"], environment["EXTRA"]) == ("7", "wanted")
+    assert environment["CUDA_VISIBLE_DEVICES"], "An empty value breaks vLLM on a CPU."
     tmpdir = Path(environment["TMPDIR"])
     assert Path(trace["cwd"]).is_relative_to(workspace)
     assert tmpdir.resolve().is_relative_to(workspace)

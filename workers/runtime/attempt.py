@@ -21,7 +21,7 @@ from app.services.planning import is_upload
 from app.services.secrets import known_secrets
 from app.services.workers import LiveWorker
 from workers.runtime.child import DISK_FULL, Launch, run_child
-from workers.runtime.environment import step_environment
+from workers.runtime.environment import device_environment, step_environment
 from workers.runtime.reporter import Reporter
 from workers.runtime.scratch import Held, attempt_folder, resume_folder
 from workers.runtime.sources import MODEL_CHANGED, WeightWatch, copy_dataset
@@ -126,12 +126,7 @@ class Attempt:
             vllm=self._host.vllm,
             reports=self._reports,
         )
-        # Indices, because vLLM and GPTQModel read them as integers. The order makes them nvidia-smi's.
-        devices = {
-            "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in lease.gpus),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        }
-        environment = step_environment(self._settings, step.secrets) | devices
+        environment = step_environment(self._settings, step.secrets) | device_environment(lease.gpus)
         launch = Launch(step, request, folder, environment, self._locks, self._secrets)
         self._check_wanted()
         self._reporter.begin_step(step.name)
