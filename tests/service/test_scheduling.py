@@ -56,7 +56,8 @@ def test_a_job_goes_only_to_a_worker_that_can_hold_it(kiln):
 def test_a_job_from_a_newer_version_does_not_block_the_queue(kiln):
     newer, plain = kiln.submit(), kiln.submit()
     with kiln.service.db.write() as session:
-        lock_job(session, newer).spec |= {"field_of_the_future": True}
+        job = lock_job(session, newer)
+        job.spec = job.spec | {"field_of_the_future": True}  # SQLAlchemy does not see a change in place.
     assert kiln.work("quantize") == plain
 
 
