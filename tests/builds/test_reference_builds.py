@@ -58,7 +58,9 @@ def test_language_model_in_the_full_wrapper(build, model_type, wrapper, has_visi
     assert "model.language_model.layers.0.linear_attn.in_proj_qkv.qweight" in saved
     extras = {name: data for name, data in saved.items() if not name.startswith(("model.language_model.", "lm_head."))}
     assert extras == {name: data for name, data in tensor_bytes(lender).items() if "visual." in name or "mtp." in name}
-    assert bool(extras) == has_vision == (done.probes.get("image") == "passed")
+    assert bool(extras) == has_vision
+    if has_vision:  # A lent tower answers, but the text-only original gives nothing to compare with.
+        assert done.probes["image"] == ("inconclusive" if wrapper else "passed")
     for text in (done.job["serve_command"], (done.checkpoint / "README.md").read_text()):
         assert ("--language-model-only" in text) != has_vision
 
