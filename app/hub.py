@@ -10,7 +10,7 @@ from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
 from app.core.model.files import CONFIG_FILE, ModelFiles, read_model
 from app.core.model.folder import fingerprint_of, folder_reader, read_folder, real_files
-from app.core.model.located import LocatedModel, license_in_card, license_of
+from app.core.model.located import LocatedModel, license_in_card, license_of, template_text
 from app.core.plan.types import ModelRef
 from app.core.spec.recipe import Calibration
 from app.core.webhooks import is_documentation
@@ -59,7 +59,7 @@ def content_id(repo: str, commit: str, token: str | None) -> str | None:
         api = HfApi(token=token or False)
         info = api.model_info(repo, revision=commit, files_metadata=True, timeout=_TIMEOUT_SECONDS)
         listed = {file.rfilename: file for file in info.siblings or ()}
-        files = _read_commit(repo, str(info.sha), tuple((name, f.size or 0) for name, f in listed.items()), token)
+        files, _ = _read_commit(repo, str(info.sha), tuple((name, f.size or 0) for name, f in listed.items()), token)
         names = [CONFIG_FILE, *files.weight_files, *(name for name in files.side_files if not is_documentation(name))]
         ids = {name: lfs.sha256 if (lfs := listed[name].lfs) else listed[name].blob_id for name in names}
         ids = {name: found or etag_of(name) for name, found in ids.items()}
@@ -73,9 +73,11 @@ def _locate_folder(folder: Path, revision: str | None, roots: Sequence[Path] | N
         message = f"{folder} is a folder, and a folder has no revision `{revision}`."
         raise QuantkilnError("revision_not_found", message, "Remove `revision`, or name a Hub model.", "revision")
     files = read_folder(folder, roots)
-    stated = license_in_card(folder_reader(folder, roots)) if "README.md" in files.sizes else None
+    read_start = folder_reader(folder, roots)
+    stated = license_in_card(read_start) if "README.md" in files.sizes else None
     fingerprint = fingerprint_of(real_files(folder, files, roots))
-    return LocatedModel(ModelRef(id=str(folder), fingerprint=fingerprint, license=stated), files)
+    ref = ModelRef(id=str(folder), fingerprint=fingerprint, license=stated)
+    return LocatedModel(ref, files, template_text(files, read_start))
 
 
 def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> LocatedModel:
@@ -88,11 +90,13 @@ def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> Locate
     sizes = tuple((file.rfilename, file.size or 0) for file in info.siblings or ())
     stated = license_of(info.card_data.to_dict() if info.card_data else None)
     ref = ModelRef(id=repo, commit=commit, fingerprint=commit, license=stated)
-    return LocatedModel(ref, _read_commit(repo, commit, sizes, token))
+    return LocatedModel(ref, *_read_commit(repo, commit, sizes, token))
 
 
 @lru_cache(maxsize=8)  # A commit never changes, and a form asks for a plan on every edit.
-def _read_commit(repo: str, commit: str, sizes: tuple[tuple[str, int], ...], token: str | None) -> ModelFiles:
+def _read_commit(
+    repo: str, commit: str, sizes: tuple[tuple[str, int], ...], token: str | None
+) -> tuple[ModelFiles, str]:
     from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -116,4 +120,5 @@ def _read_commit(repo: str, commit: str, sizes: tuple[tuple[str, int], ...], tok
         return get_hf_file_metadata(hf_hub_url(repo, name, revision=commit), token=token or False).size or 0
 
     known = {name: size_of(name) if not size and name.endswith(".safetensors") else size for name, size in sizes}
-    return read_model(repo, known, read_start)
+    files = read_model(repo, known, read_start)
+    return files, template_text(files, read_start)

@@ -27,6 +27,7 @@ DATASET_FIELD = "calibration.dataset"
 class CalibrationData:
     digest: str  # Changes whenever the data does.
     tokens: int | None = None
+    kind: str = "text"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Assessment:
+    spec: Spec
     plan: Plan
     dataset_digest: str | None
 
@@ -70,9 +72,10 @@ def assess(spec: Spec, surroundings: Surroundings) -> Assessment:
     plan = Plan()
     if source:
         with _noting(problems):
-            plan = make_plan(spec, source, wrapper, surroundings.workers, data.tokens if data else None)
+            tokens, has_chats = (data.tokens, data.kind != "text") if data else (None, False)
+            plan = make_plan(spec, source, wrapper, surroundings.workers, tokens, has_chats)
     plan = plan.model_copy(update={"problems": [*problems, *plan.problems]})
-    return Assessment(plan, data.digest if data else None)
+    return Assessment(spec, plan, data.digest if data else None)
 
 
 @contextmanager
@@ -125,5 +128,5 @@ def _read_data(real: Path, name: str, column: str | None, _version: int) -> Cali
     with open_real(real) as file:
         # The readers open it several times. This name stays with the open file, whatever is put in its place.
         path = Path(f"/proc/self/fd/{file.fileno()}") if sys.platform == "linux" else real
-        tokens = inspect_dataset(path, column, name).estimated_tokens
-        return CalibrationData(sha256_of(path), tokens)
+        facts = inspect_dataset(path, column, name)
+        return CalibrationData(sha256_of(path), facts.estimated_tokens, facts.kind)

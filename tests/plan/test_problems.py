@@ -5,6 +5,8 @@ from tests.support.shapes import shaped_model
 from tests.support.steps import plan_of
 
 GIB = 2**30
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+VERSIONS = {"gptqmodel": "7.6.0", "llmcompressor": "0.15.0", "vllm": "0.32.0"}
 
 
 def codes(problems):
@@ -16,7 +18,8 @@ def worker(pool, cards=(), **facts):
         Gpu(index=index, uuid=str(index), name="card", memory_bytes=int(size * GIB), compute_capability="9.0")
         for index, size in enumerate(cards)
     ]
-    return WorkerFacts(**{"pool": pool, "gpus": gpus, "ram_bytes": 64 * GIB, "disk_bytes": 64 * GIB} | facts)
+    usual = {"ram_bytes": 64 * GIB, "disk_bytes": 64 * GIB, "versions": VERSIONS}
+    return WorkerFacts(pool=pool, gpus=gpus, **usual | facts)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,16 @@ def worker(pool, cards=(), **facts):
         ({"experts": 4, "fused": True, "without": "1.mlp.experts"}, {}, "missing_weights", "4 of the 4 experts"),
         ({"model_type": "cohere2_moe"}, {"serve": {"vllm_version": "0.20"}}, "vllm_too_old", "0.21"),
         ({"model_type": "bert", "config": {"architectures": ["BertModel"]}}, {}, "unsupported_architecture", "bert"),
+        ({"config": {"architectures": ["LlamaModel"]}}, {}, "unsupported_architecture", "LlamaModel"),
+        ({"config": {"num_hidden_layers": 1}}, {}, "invalid_config", "they have 2"),
+        ({"config": {"hidden_size": 512}}, {}, "invalid_config", "hidden_size is 512"),
+        ({"config": {"num_key_value_heads": 4}}, {}, "invalid_config", "k_proj has 128 rows"),
+        ({"config": {"intermediate_size": 1024}}, {}, "invalid_config", "down_proj has 512 columns"),
+        ({"config": {"vocab_size": 129}}, {}, "invalid_config", "lm_head has 128 rows"),
+        ({"model_type": "gemma2"}, {"serve": {"dtype": "float16"}}, "dtype_overflows", "bfloat16"),
+        ({"config": {"rope_scaling": YARN}}, {"serve": {"max_model_len": 16_385}}, "context_exceeded", "16384"),
+        ({}, {"serve": {"gpu_memory_gib": 2, "gpu_memory_utilization": 0.5}}, "does_not_fit", "share"),
+        ({}, {"serve": {"gpu_memory_gib": 16, "kv_cache_memory_bytes": 15 * GIB}}, "does_not_fit", "kv_cache"),
         ({"extra": {"model.layers.0.moe.w": [8, 256, 512]}}, {}, "unrecognised_weights", "moe.w"),
         (
             {"model_type": "qwen3_5_text"},
@@ -63,6 +76,40 @@ def test_problem_names_its_cause_and_fix(tmp_path, model, spec, code, says):
     [problem] = plan_of({"model": shaped_model(tmp_path, **model), **spec}).problems
     assert problem.code == code
     assert says in f"{problem.message} {problem.hint}"
+
+
+@pytest.mark.parametrize(
+    ("model", "serve"),
+    [
+        ({"config": {"rope_scaling": YARN}}, {"max_model_len": 16_384}),
+        ({}, {"gpu_memory_gib": 1.6, "gpu_memory_utilization": 0.97}),
+        ({}, {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2 * 2 * 64 * 2 * 4096}),
+    ],
+)
+def test_what_only_just_serves_is_accepted(tmp_path, model, serve):
+    assert plan_of({"model": shaped_model(tmp_path, **model), "serve": serve}).problems == []
+
+
+def test_experts_split_into_narrower_tiles_than_dense_layers(tmp_path):
+    sizes = [
+        plan_of({"model": shaped_model(tmp_path / str(n), inner=384, experts=n), "method": {"group_size": 64}})
+        for n in (0, 2)
+    ]
+    assert [plan.tensor_parallel_sizes for plan in sizes] == [[1], [1, 2]]
+
+
+def test_chats_and_template_options_need_a_template_that_reads_them(tmp_path):
+    modes = [{"name": "quick", "chat_template_kwargs": {"enable_thinking": False}}]
+    spec = {"model": shaped_model(tmp_path), "evaluate": {"modes": modes}}
+    for template, problems, warnings in (
+        (None, ["no_chat_template"], ["template_option_unread"]),
+        ("{{ messages }}", [], ["template_option_unread"]),
+        ("{{ messages if enable_thinking }}", [], []),
+    ):
+        if template:
+            (tmp_path / "chat_template.jinja").write_text(template)
+        plan = plan_of(spec, calibration_has_chats=True)
+        assert (codes(plan.problems), codes(plan.warnings)) == (problems, warnings)
 
 
 def test_every_problem_comes_at_once(tmp_path):
@@ -104,8 +151,11 @@ def test_the_data_set_must_be_long_enough(tmp_path, tokens, problems, warnings):
         ({}, worker("quantize", disk_bytes=1000), "free disk"),
         ({"gpus": 2, "backend": "gptqmodel"}, worker("quantize", cards=[80]), "2 GPUs"),
         ({}, worker("verify", cards=[1]), "GPU memory"),
-        ({"evaluate": {}}, worker("verify", versions={"vllm": "0.32.0"}), "sandbox"),
-        ({"evaluate": {}}, worker("verify", sandbox=True), "vLLM"),
+        ({"evaluate": {}}, worker("verify"), "sandbox"),
+        ({"evaluate": {}}, worker("verify", sandbox=True, versions={}), "vLLM"),
+        ({"serve": {"vllm_version": "0.30"}}, worker("verify", versions={"vllm": "0.9.0"}), "vLLM 0.10 or later"),
+        ({"backend": "gptqmodel"}, worker("quantize", versions={"llmcompressor": "0.15.0"}), "gptqmodel"),
+        ({}, worker("quantize", versions={}), "llmcompressor"),
         ({"publish": {"repo": "team/model"}}, worker("verify"), "QUANTKILN_PUBLISH_TOKEN"),
     ],
 )
@@ -113,7 +163,7 @@ def test_needs_are_held_against_the_workers(tmp_path, spec, small, lacks):
     spec = {"model": shaped_model(tmp_path), **spec}
     [problem] = plan_of(spec, workers=[small]).problems
     assert (problem.code, lacks in problem.message) == ("no_worker_fits", True)
-    large = worker(small.pool, cards=[80, 80], sandbox=True, can_publish=True, versions={"vllm": "0.32.0"})
+    large = worker(small.pool, cards=[80, 80], sandbox=True, can_publish=True)
     assert plan_of(spec, workers=[small, large]).problems == []
 
 
@@ -131,7 +181,7 @@ def test_a_server_with_older_transformers_is_a_warning(tmp_path):
         ("qwen3_5_text", {}, "0.32.0+cpu", "native"),
         ("qwen3_5_text", {}, None, "native"),
         ("qwen3_5_text", {"serve": {"vllm_version": "0.26"}}, "0.35.0", "full_wrapper"),
-        ("qwen3_5_text", {"serve": {"vllm_version": "0.35"}}, "0.26.0", "native"),
+        ("qwen3_5_text", {"serve": {"vllm_version": "0.35"}, "verify": None, "benchmark": None}, "0.26.0", "native"),
         ("qwen3_5", {}, "0.26.0", "native"),
         ("qwen3_5", {"modules": {"text_only": True}}, "0.26.0", "full_wrapper"),
         ("llama", {}, "0.26.0", "native"),

@@ -71,7 +71,7 @@ def test_a_job_says_how_many_are_ahead(kiln):
 def test_a_worker_that_stops_renewing_is_gone(kiln):
     job_id, worker = kiln.submit(), kiln.add_worker("quantize", gpus=cards(0), versions={"torch": "2.13"})
     [listed] = kiln.client.get("/v1/workers").json()["data"]
-    assert (listed["status"], listed["gpus"][0]["name"], listed["versions"]) == ("idle", "H100", {"torch": "2.13"})
+    assert (listed["status"], listed["gpus"][0]["name"], listed["versions"]["torch"]) == ("idle", "H100", "2.13")
     with kiln.service.db.write() as session:
         register_worker(session, worker, seconds=0)
     assert (kiln.client.get("/v1/workers").json()["data"], why(kiln, job_id)[0]) == ([], "no_worker")

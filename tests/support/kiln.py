@@ -24,6 +24,7 @@ from app.settings import Settings
 from tests.support.standin.model import blank_llama
 from tests.support.standin.step import AUDIT, VERIFICATION, write_checkpoint
 
+QUANTIZERS = {"gptqmodel": "7.6.0", "llmcompressor": "0.15.0"}
 NO_NEWS = leases.Update(steps=[])
 
 
@@ -74,6 +75,7 @@ class Kiln(JobCalls):
         return TestClient(self.app, headers={"Authorization": f"Bearer {self.keys[role]}"} if role else {})
 
     def add_worker(self, pool, **facts):
+        facts["versions"] = QUANTIZERS | facts.get("versions", {})
         facts = WorkerFacts(**{"pool": pool, "ram_bytes": 2**40, "disk_bytes": 2**40, **facts})
         worker_id = new_id("wrk")
         worker = LiveWorker(worker_id, f"{pool}-{worker_id[-4:]}", facts, utcnow())

@@ -59,7 +59,7 @@ def shaped_model(folder, model_type="llama", config=None, extra=None, without=No
     text = {
         "model_type": model_type, "architectures": ["SomeForCausalLM"], "hidden_size": hidden,
         "num_hidden_layers": sizes.get("layers", 2), "num_attention_heads": 4, "num_key_value_heads": 2,
-        "max_position_embeddings": 4096, "tie_word_embeddings": False,
+        "head_dim": hidden // 4, "max_position_embeddings": 4096, "tie_word_embeddings": False,
     }  # fmt: skip
     files = {"tokenizer.json": {"model": model_type}, "config.json": text | (config or {})}
     if model_type == "qwen3_5":

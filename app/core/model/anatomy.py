@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 from app.core.model.families import FUSED_GROUPS, Family, FusedExperts, family_of
 from app.core.model.files import ModelFiles
@@ -88,6 +89,11 @@ class Anatomy:
     @property
     def composite(self) -> bool:
         return isinstance(self.files.config.get("text_config"), dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The language model's config, with the family's defaults where it is silent."""
+        return self.family.config_defaults | self.files.text_config
 
     @cached_property
     def fused_tensors(self) -> set[str]:

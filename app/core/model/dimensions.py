@@ -24,7 +24,7 @@ class Dimensions:
 
 
 def dimensions_of(source: Anatomy) -> Dimensions:
-    config = source.files.text_config
+    config = source.settings
     in_layers = [linear for linear in source.linears if linear.layer is not None]
     layers = _count(config, "num_hidden_layers", "n_layer", "num_layers") or len({item.layer for item in in_layers})
     hidden = _count(config, "hidden_size", "n_embd", "d_model") or min((item.columns for item in in_layers), default=1)
@@ -48,13 +48,22 @@ def dimensions_of(source: Anatomy) -> Dimensions:
 
 
 def _layer_types(source: Anatomy) -> tuple[str, ...]:
-    """Where the config is silent, every attention layer counts as full, which can only overstate the cache."""
+    """Where config and family are silent, every attention layer counts as full, which can only overstate the cache."""
     stated = source.files.text_config.get("layer_types")
     if isinstance(stated, list) and stated:
         return tuple(map(str, stated))
     layers = sorted({linear.layer for linear in source.linears if linear.layer is not None})
     recurrent = {linear.layer for linear in source.linears if ".linear_attn." in linear.name}
-    return tuple("linear_attention" if layer in recurrent else "full_attention" for layer in layers)
+    every = source.family.full_attention_every
+    if every > 1:
+        every = _count(source.settings, "sliding_window_pattern") or every
+
+    def type_of(layer: int) -> str:
+        if layer in recurrent:
+            return "linear_attention"
+        return "full_attention" if every and (layer + 1) % every == 0 else "sliding_attention"
+
+    return tuple(map(type_of, layers))
 
 
 def _count(config: Any, *keys: str) -> int:

@@ -23,6 +23,34 @@ BLOCK_PROJECTIONS = (
 # Tensor parallelism splits the input of these, and the output of every other projection.
 ROW_PARALLEL = frozenset({"o_proj", "out_proj", "down_proj", "w2", "dense", "dense_4h_to_h", "fc2", "output_linear"})
 _LIBRARIES: tuple[Backend, ...] = ("gptqmodel", "llmcompressor")
+# What loaders assume where a language model's config is silent. Each family lists only where it differs.
+_USUAL_DEFAULTS: dict[str, object] = {
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+    "sliding_window": None,
+    "partial_rotary_factor": 1,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+}
+_QWEN: dict[str, object] = {"use_sliding_window": False}
+_QWEN_MOE = _QWEN | {"norm_topk_prob": False}
+_GEMMA: dict[str, object] = {
+    "hidden_act": "gelu_pytorch_tanh",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+}
+_WINDOWED_GEMMA = _GEMMA | {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "query_pre_attn_scalar": 256,
+}
 
 
 @dataclass(frozen=True)
@@ -59,13 +87,19 @@ class Family:
     reasoning_parser: str | None = None
     reasoning_switch: str | None = None  # The `chat_template_kwargs` key that turns thinking on and off.
     parser_packages: dict[str, str] = field(default_factory=dict)  # What a parser needs beside vLLM.
+    own_defaults: dict[str, object] = field(default_factory=dict)
+    full_attention_every: int = 1  # Without `layer_types`, the layers between have a sliding window. 0: all have.
 
     @property
     def known(self) -> bool:
         return bool(self.model_types)
 
+    @property
+    def config_defaults(self) -> dict[str, object]:
+        return _USUAL_DEFAULTS | self.own_defaults if self.known else {}
 
-def _qwen3_5(name: str, model_type: str, class_prefix: str) -> Family:
+
+def _qwen3_5(name: str, model_type: str, class_prefix: str, kv_heads: int) -> Family:
     patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
     shared = patches | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     image = {
@@ -87,23 +121,36 @@ def _qwen3_5(name: str, model_type: str, class_prefix: str) -> Family:
         tool_call_parser="qwen3_coder",
         reasoning_parser="qwen3",
         reasoning_switch="enable_thinking",
+        own_defaults={
+            "num_attention_heads": 16,
+            "num_key_value_heads": kv_heads,
+            "head_dim": 256,
+            "partial_rotary_factor": 0.25,
+        },
     )
 
 
-def _qwen3(name: str, model_type: str) -> Family:
+def _qwen3(name: str, model_type: str, defaults: dict[str, object]) -> Family:
     return Family(
-        name, (model_type,), tool_call_parser="hermes", reasoning_parser="qwen3", reasoning_switch="enable_thinking"
+        name,
+        (model_type,),
+        tool_call_parser="hermes",
+        reasoning_parser="qwen3",
+        reasoning_switch="enable_thinking",
+        own_defaults=defaults,
     )
 
 
 GENERIC = Family("generic", (), backends=("llmcompressor", "gptqmodel"))
 FAMILIES = (
-    _qwen3_5("Qwen3.5/3.6", "qwen3_5", "Qwen3_5"),
-    _qwen3_5("Qwen3.5/3.6 MoE", "qwen3_5_moe", "Qwen3_5Moe"),
-    _qwen3("Qwen3", "qwen3"),
-    _qwen3("Qwen3 MoE", "qwen3_moe"),
-    Family("Qwen2", ("qwen2",), tool_call_parser="hermes"),
-    Family("Qwen2 MoE", ("qwen2_moe",), tool_call_parser="hermes"),
+    _qwen3_5("Qwen3.5/3.6", "qwen3_5", "Qwen3_5", kv_heads=4),
+    _qwen3_5("Qwen3.5/3.6 MoE", "qwen3_5_moe", "Qwen3_5Moe", kv_heads=2),
+    _qwen3("Qwen3", "qwen3", _QWEN | {"head_dim": 128}),
+    _qwen3("Qwen3 MoE", "qwen3_moe", _QWEN_MOE | {"num_key_value_heads": 4}),
+    Family("Qwen2", ("qwen2",), tool_call_parser="hermes", own_defaults=_QWEN),
+    Family(
+        "Qwen2 MoE", ("qwen2_moe",), tool_call_parser="hermes", own_defaults=_QWEN_MOE | {"num_attention_heads": 16}
+    ),
     Family(
         "Cohere2 MoE",
         ("cohere2_moe",),
@@ -111,18 +158,43 @@ FAMILIES = (
         reasoning_parser="cohere_command4",
         reasoning_switch="reasoning",
         parser_packages={"cohere_command4": "cohere_melody"},
+        own_defaults={
+            "num_attention_heads": 64,
+            "head_dim": 128,
+            "sliding_window": 4096,
+            "tie_word_embeddings": True,
+            "norm_topk_prob": True,
+            "expert_selection_fn": "softmax",
+        },
     ),
     Family("Llama", ("llama",)),
-    Family("Mistral", ("mistral",)),
-    Family("Mixtral", ("mixtral",), expert_projections=("w1", "w3", "w2"), backends=_LIBRARIES),
-    Family("Gemma", ("gemma",), backends=_LIBRARIES),
-    Family("Gemma 2", ("gemma2",), float16_safe=False, backends=_LIBRARIES),
+    Family(
+        "Mistral", ("mistral",), own_defaults={"num_key_value_heads": 8, "sliding_window": 4096}, full_attention_every=0
+    ),
+    Family(
+        "Mixtral",
+        ("mixtral",),
+        expert_projections=("w1", "w3", "w2"),
+        backends=_LIBRARIES,
+        own_defaults={"num_key_value_heads": 8},
+    ),
+    Family("Gemma", ("gemma",), backends=_LIBRARIES, own_defaults=_GEMMA | {"num_attention_heads": 16}),
+    Family(
+        "Gemma 2",
+        ("gemma2",),
+        float16_safe=False,
+        backends=_LIBRARIES,
+        own_defaults=_WINDOWED_GEMMA | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+        full_attention_every=2,
+    ),
     Family(
         "Gemma 3",
         ("gemma3", "gemma3_text"),
         text_architecture="Gemma3ForCausalLM",
         float16_safe=False,
         backends=_LIBRARIES,
+        own_defaults=_WINDOWED_GEMMA,
+        full_attention_every=6,
     ),
     Family(
         "Granite MoE",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import yaml
 
 from app.core.model.files import ModelFiles, ReadStart
+from app.core.model.templates import chat_templates
 from app.core.plan.types import ModelRef
 
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
@@ -16,6 +17,11 @@ _CARD_BYTES = 64 * 1024
 class LocatedModel:
     ref: ModelRef
     files: ModelFiles
+    chat_template: str = ""  # The text of all that it has.
+
+
+def template_text(files: ModelFiles, read_start: ReadStart) -> str:
+    return "\n".join(text for texts in chat_templates(files.side_files, read_start).values() for text in sorted(texts))
 
 
 def license_in_card(read_start: ReadStart) -> str | None:

@@ -2,20 +2,21 @@
 
 import math
 
-from app.core.model.anatomy import QUANTIZABLE_ROLES
+from app.core.model.anatomy import QUANTIZABLE_ROLES, Role
 from app.core.model.dimensions import Dimensions
 from app.core.model.families import ROW_PARALLEL
 from app.core.plan.draft import Draft
 from app.core.plan.sizes import GIB
 from app.core.plan.types import CardFit, Serving
+from app.core.serving.builder import memory_share
 from app.core.spec import Gptq
 
 _LARGEST_SIZE = 64
 _COMMON_CARDS_GIB = (12, 16, 24, 32, 48, 80, 141)
 _MEMORY_SHARE = 0.9  # vLLM's usual `--gpu-memory-utilization`.
 _ENGINE_BYTES = 3 * GIB // 2  # Context, activations and CUDA graphs, on each card.
-# Marlin's tiles. NVFP4's kernels take inputs in 64s.
-_OUTPUT_TILE, _GPTQ_INPUT_TILE, _NVFP4_INPUT_TILE = 64, 128, 64
+# Marlin's tiles. The kernels for NVFP4, and for experts, take inputs in 64s.
+_OUTPUT_TILE, _INPUT_TILE, _NARROW_INPUT_TILE = 64, 128, 64
 
 
 class Splitter:
@@ -25,11 +26,12 @@ class Splitter:
         self._dimensions = draft.dimensions
         self._vision_heads = draft.dimensions.vision_heads if draft.contents.has_vision else 0
         quantized = {linear.name for linear in draft.quantized}
-        input_tile = _GPTQ_INPUT_TILE if isinstance(draft.method, Gptq) else _NVFP4_INPUT_TILE
         self._widths: set[tuple[str, int, int]] = set()
         for linear in draft.source.linears:
             if linear.role not in QUANTIZABLE_ROLES:
                 continue
+            wide = isinstance(draft.method, Gptq) and linear.role is not Role.EXPERTS
+            input_tile = _INPUT_TILE if wide else _NARROW_INPUT_TILE
             by_input = linear.projection in ROW_PARALLEL
             width = linear.columns if by_input else linear.rows
             # A split must keep the alignment that the whole layer has. One that has none needs no tiles.
@@ -63,19 +65,26 @@ class Splitter:
 
 
 def plan_serving(draft: Draft, weight_bytes: int, sizes: list[int]) -> Serving:
-    asked = draft.spec.serve.gpu_memory_gib
+    serve = draft.spec.serve
+    asked, share = serve.gpu_memory_gib, memory_share(serve) or _MEMORY_SHARE
+
+    def needed(size: int) -> int:
+        if serve.kv_cache_memory_bytes:  # Then vLLM does not size anything by the share.
+            return weight_bytes // size + serve.kv_cache_memory_bytes + _ENGINE_BYTES
+        return bytes_per_card(draft, weight_bytes, size, share)
+
     fits = []
     for memory in sorted({*_COMMON_CARDS_GIB, *([asked] if asked else [])}):
-        enough = (size for size in sizes if bytes_per_card(draft, weight_bytes, size) <= memory * GIB)
+        enough = (size for size in sizes if needed(size) <= memory * GIB)
         fits.append(CardFit(memory_gib=memory, cards=next(enough, None)))
     cache = kv_cache_bytes(draft.dimensions, draft.max_model_len, 1)
     return Serving(max_model_len=draft.max_model_len, kv_cache_bytes=cache, cards=fits)
 
 
-def bytes_per_card(draft: Draft, weight_bytes: int, size: int) -> int:
+def bytes_per_card(draft: Draft, weight_bytes: int, size: int, share: float = _MEMORY_SHARE) -> int:
     """The card that one rank needs for the weights and one sequence of full length."""
     used = weight_bytes // size + kv_cache_bytes(draft.dimensions, draft.max_model_len, size) + _ENGINE_BYTES
-    return int(used / _MEMORY_SHARE)
+    return int(used / share)
 
 
 def kv_cache_bytes(shape: Dimensions, tokens: int, size: int) -> int:

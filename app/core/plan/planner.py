@@ -13,7 +13,7 @@ from app.core.plan.findings import Findings
 from app.core.plan.format_checks import check_save_format, check_serving
 from app.core.plan.groups import plan_modules
 from app.core.plan.parallel import Splitter, bytes_per_card, plan_serving
-from app.core.plan.recipe_checks import check_recipe
+from app.core.plan.recipe_checks import check_recipe, check_template
 from app.core.plan.resources import check_versions, check_workers
 from app.core.plan.source_checks import check_source, quantization_of
 from app.core.plan.types import ModelRef, Output, Plan, SourceModel
@@ -29,6 +29,7 @@ def make_plan(
     wrapper: LocatedModel | None = None,
     workers: Sequence[WorkerFacts] = (),
     calibration_tokens: int | None = None,
+    calibration_has_chats: bool = False,
 ) -> Plan:
     """`calibration_tokens` is about how many tokens the data set holds, where that is known."""
     for model, field in ((source, "model"), (wrapper, "wrapper_from")):
@@ -60,6 +61,7 @@ def make_plan(
     findings = Findings()
     check_source(draft, findings)
     check_recipe(draft, calibration_tokens, findings)
+    check_template(spec, source.chat_template, calibration_has_chats, findings)
     check_save_format(draft, findings)
     check_serving(draft, splitter, serving, findings)
     findings.problems += serving_problems(spec, plan)

@@ -1,5 +1,6 @@
 """Can the recipe be carried out, and will vLLM load what it makes?"""
 
+import re
 from collections import defaultdict
 
 from app.core.datasets.options import least_dataset_tokens
@@ -7,7 +8,7 @@ from app.core.model.anatomy import Linear, Role
 from app.core.plan.backends import backend_obstacles
 from app.core.plan.draft import Draft, fitting_group_size
 from app.core.plan.findings import Findings
-from app.core.spec import Gptq, Nvfp4
+from app.core.spec import Gptq, Nvfp4, Spec
 from app.core.text import some_of
 
 _GPTQ_OUTPUT_MULTIPLE = 32
@@ -107,6 +108,22 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
         findings.warn(
             "short_dataset", "calibration.dataset", message, "Fewer samples will be used. Add text to avoid it."
         )
+
+
+def check_template(spec: Spec, template: str, calibration_has_chats: bool, findings: Findings) -> None:
+    if calibration_has_chats and not template:
+        message = "The data set holds chats, and the model has no chat template to render them with."
+        hint = "Use a data set of plain text, or name a column of text in calibration.column."
+        findings.refuse("no_chat_template", "calibration.dataset", message, hint)
+    for index, mode in enumerate(spec.evaluate.modes if spec.evaluate else ()):
+        # Not a refusal: vLLM's parsers and some tokenizers read these too.
+        if unread := [name for name in mode.chat_template_kwargs if not re.search(rf"\b{re.escape(name)}\b", template)]:
+            findings.warn(
+                "template_option_unread",
+                f"evaluate.modes.{index}.chat_template_kwargs",
+                f"No chat template of the model mentions {some_of(unread)}, so in `{mode.name}` it may change nothing.",
+                "Use the template's own name for it.",
+            )
 
 
 def _projections(linears: list[Linear]) -> str:

@@ -6,7 +6,7 @@ from app.core.hardware import Stage, WorkerFacts
 from app.core.plan.draft import is_older, oldest_version
 from app.core.plan.findings import Findings
 from app.core.plan.types import Plan
-from app.core.serving import gpus_for_verify
+from app.core.serving.needs import gpus_for_verify, needs_original
 from app.core.spec import Spec
 from app.core.text import format_bytes
 
@@ -19,13 +19,15 @@ def gpus_needed(spec: Spec, stage: Stage) -> int:
 def shortfall(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
     """Why a worker cannot hold its pool's stage of this job."""
     needs, count = plan.estimate, gpus_needed(spec, worker.pool)
+    if lacking := _missing_tool(spec, plan, worker):
+        return lacking
     if worker.pool is Stage.QUANTIZE:
         vram, ram, disk = needs.vram_bytes, needs.ram_bytes, needs.disk_bytes
     else:
         count = min(spec.serve.tensor_parallel_size, max(len(worker.gpus), 1))
         vram, ram, disk = needs.serve_bytes // count, 0, needs.output_bytes
-        if lacking := _missing_tool(spec, worker):
-            return lacking
+        if needs_original(spec) and plan.source and plan.source.commit:
+            disk += plan.source.bytes
     if not worker.gpus and count == 1:
         ram += vram
     elif len(worker.gpus) < count:
@@ -56,7 +58,12 @@ def check_versions(written_by: object, workers: Sequence[WorkerFacts], findings:
         )
 
 
-def _missing_tool(spec: Spec, worker: WorkerFacts) -> str | None:
+def _missing_tool(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
+    if worker.pool is Stage.QUANTIZE:
+        package = "gptqmodel" if plan.backend == "gptqmodel" else "llmcompressor"  # Stream uses its solver.
+        return None if package in worker.versions else f"needs {package}, and the worker has none"
+    if plan.output and (vllm := worker.versions.get("vllm")) and is_older(vllm, plan.output.min_vllm):
+        return f"needs vLLM {plan.output.min_vllm} or later, and the worker has {vllm}"
     if spec.evaluate and not worker.sandbox:
         return "needs a sandbox (bubblewrap) for `evaluate`, and the worker has none"
     if spec.evaluate and "vllm" not in worker.versions:

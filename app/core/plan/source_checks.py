@@ -32,9 +32,11 @@ def check_source(draft: Draft, findings: Findings) -> None:
     if not any(name in files.sizes for name in _TOKENIZER_FILES):
         hint = "Put the model's tokenizer files beside its weights."
         findings.refuse("missing_tokenizer", "model", "The model has no tokenizer files.", hint)
-    if not source.family.known:
-        _check_unknown_family(draft, findings)
+    _check_family(draft, findings)
     _check_complete(draft, findings)
+    if source.family.known and (contradictions := list(_contradictions(draft))):
+        message = f"The config and the weights are not of one model: {'; '.join(contradictions)}."
+        findings.refuse("invalid_config", "model", message, "Use the config.json that was saved with these weights.")
     _check_coverage(source, findings)
     if "vision_config" in draft.contents.config and not draft.contents.has_vision:
         findings.warn(
@@ -47,13 +49,17 @@ def check_source(draft: Draft, findings: Findings) -> None:
         )
 
 
-def _check_unknown_family(draft: Draft, findings: Findings) -> None:
+def _check_family(draft: Draft, findings: Findings) -> None:
     files = draft.source.files
     architectures = str(files.config.get("architectures") or "ForCausalLM")
     generates = any(kind in architectures for kind in ("CausalLM", "ConditionalGeneration", "LMHead"))
     if not files.model_type or not generates or files.config.get("is_encoder_decoder") or files.model_type == "gpt2":
         message = f"`{files.model_type or 'no model_type'}` is not a decoder-only language model of Linear layers."
+        if draft.source.family.known:
+            message = f"The config's architecture is {architectures}, which generates no text."
         findings.refuse("unsupported_architecture", "model", message, "Choose a causal language model.")
+        return
+    if draft.source.family.known:
         return
     message = f"`{files.model_type}` is not a known family, so generic rules choose the modules."
     hint = "Read the plan's module groups. The audit and the verification still gate the result."
@@ -75,11 +81,32 @@ def _check_complete(draft: Draft, findings: Findings) -> None:
             missing += _missing_from_layer(number, layers[number])
     if source.family.known and not source.tensors_of(Role.EMBEDDINGS):
         missing.append("the embeddings")
-    if source.files.config.get("tie_word_embeddings") is False and not source.tensors_of(Role.LM_HEAD):
+    if (source.settings | source.files.config).get("tie_word_embeddings") is False and not source.tensors_of(
+        Role.LM_HEAD
+    ):
         missing.append("lm_head")
     if missing and source.linears:
         message = f"The config describes {some_of(missing)}, which the weights lack."
         findings.refuse("missing_weights", "model", message, "Download or save the whole model again.")
+
+
+def _contradictions(draft: Draft) -> Iterator[str]:
+    source, shape, settings = draft.source, draft.dimensions, draft.source.settings
+    deepest = max((linear.layer or 0 for linear in source.linears), default=0)
+    if deepest >= shape.layers:
+        yield f"it states {shape.layers} layers, and they have {deepest + 1}"
+    dense = not source.tensors_of(Role.EXPERTS)
+    implied = {
+        ("o_proj", "rows"): ("hidden_size", shape.hidden),
+        ("o_proj", "columns"): ("num_attention_heads x head_dim", shape.heads * shape.head_dim),
+        ("k_proj", "rows"): ("num_key_value_heads x head_dim", shape.kv_heads * shape.head_dim),
+        ("down_proj", "columns"): ("intermediate_size", settings.get("intermediate_size") if dense else None),
+        ("lm_head", "rows"): ("vocab_size", settings.get("vocab_size")),
+    }
+    examples = {item.projection: item for item in source.linears if item.role in (*QUANTIZABLE_ROLES, Role.LM_HEAD)}
+    for (projection, side), (name, stated) in implied.items():
+        if stated and projection in examples and (found := getattr(examples[projection], side)) != stated:
+            yield f"{name} is {stated!r:.20}, and {projection} has {found} {side}"
 
 
 def _missing_from_layer(number: int, linears: list[Linear]) -> Iterator[str]:

@@ -54,6 +54,11 @@ def parsers_for(serve: Serve, plan: AcceptedPlan) -> Parsers:
     )
 
 
+def memory_share(serve: Serve) -> float | None:
+    """None leaves it to vLLM."""
+    return serve.gpu_memory_utilization or (UNIFIED_MEMORY_SHARE if serve.unified_memory else None)
+
+
 def build_serve_command(
     spec: Spec, plan: AcceptedPlan, model: str, adaptation: Adaptation | None = None
 ) -> ServeCommand:
@@ -107,11 +112,13 @@ def _hardware_flags(serve: Serve) -> Iterator[Setting]:
         yield _flag("--data-parallel-size", replicas, f"Runs {replicas} replicas behind one address.")
     if not serve.peer_to_peer and serve.layout.gpus > 1:
         yield _flag("--disable-custom-all-reduce", None, "vLLM's own all-reduce hangs without peer-to-peer links.")
-    if share := serve.gpu_memory_utilization:
-        yield _flag("--gpu-memory-utilization", share, "The share of each card for weights, activations and KV cache.")
-    elif serve.unified_memory:
-        reason = "The host shares this memory, and vLLM's default share gets the process killed."
-        yield _flag("--gpu-memory-utilization", UNIFIED_MEMORY_SHARE, reason)
+    if share := memory_share(serve):
+        reason = (
+            "The share of each card for weights, activations and KV cache."
+            if serve.gpu_memory_utilization
+            else "The host shares this memory, and vLLM's default share gets the process killed."
+        )
+        yield _flag("--gpu-memory-utilization", share, reason)
     if size := serve.kv_cache_memory_bytes:
         yield _flag("--kv-cache-memory-bytes", size, "A fixed KV cache leaves the rest of the card to other programs.")
     if limit := serve.max_num_seqs:

@@ -9,7 +9,6 @@ from app.core.plan.types import Plan
 from app.core.proof.workloads import benchmark_context
 from app.core.serving.builder import FIXED_KV_CACHE_SINCE_VLLM
 from app.core.spec import Spec
-from app.core.text import format_bytes
 
 
 def gpus_for_verify(spec: Spec) -> int:
@@ -25,23 +24,13 @@ def needs_original(spec: Spec) -> bool:
 
 def serving_problems(spec: Spec, plan: Plan) -> list[Problem]:
     """Takes a plan that is still being made, and checks what its filled parts allow."""
-    return [*_serve_problems(spec, plan), *_benchmark_problems(spec, plan), *_evaluate_problems(spec, plan)]
+    return [*_serve_problems(spec), *_benchmark_problems(spec, plan), *_evaluate_problems(spec, plan)]
 
 
-def _serve_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
+def _serve_problems(spec: Spec) -> Iterator[Problem]:
     serve = spec.serve
-    if not serve.kv_cache_memory_bytes:
-        return
-    if plan.serving and serve.kv_cache_memory_bytes < plan.serving.kv_cache_bytes:
-        yield Problem(
-            code="kv_cache_too_small",
-            message=f"One request of {plan.serving.max_model_len:,} tokens needs "
-            f"{format_bytes(plan.serving.kv_cache_bytes)} of KV cache, and serve.kv_cache_memory_bytes gives "
-            f"{format_bytes(serve.kv_cache_memory_bytes)}.",
-            hint="Raise it, or lower serve.max_model_len.",
-            field="serve.kv_cache_memory_bytes",
-        )
-    if serve.vllm_version and Version(serve.vllm_version) < Version(FIXED_KV_CACHE_SINCE_VLLM):
+    too_old = serve.vllm_version and Version(serve.vllm_version) < Version(FIXED_KV_CACHE_SINCE_VLLM)
+    if serve.kv_cache_memory_bytes and too_old:
         yield Problem(
             code="vllm_too_old",
             message=f"vLLM {serve.vllm_version} cannot fix the size of its KV cache.",
