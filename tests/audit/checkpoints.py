@@ -104,7 +104,7 @@ def _source(kind):
             tensors[f"{layer}.mlp.down_proj.weight"] = weights(HIDDEN, INNER)
     config = {
         "hidden_size": HIDDEN, "num_hidden_layers": 2, "rope_theta": 10000.0, "rope_scaling": None, "eos_token_id": 2,
-        "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "torch_dtype": "bfloat16",
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "torch_dtype": "bfloat16", "num_attention_heads": 2,
     }  # fmt: skip
     vocabulary = {"a": 0, "b": 1, "</s>": 2, "ab": 3}
     files = {

@@ -46,6 +46,7 @@ def test_gptq_settings_that_disagree_with_the_tensors(make_case, change, code):
         ({}, {"group_size": 32}, "tensor_layout"),
         ({}, {"symmetric": False}, "missing_tensor"),
         ({}, {"type": "float"}, "invalid_quantization_config"),
+        ({}, {"actorder": "bogus"}, "invalid_quantization_config"),
         ({}, {"strategy": "channel"}, "invalid_quantization_config"),
         ({"ignore": []}, {}, "config_mismatch"),
         ({"ignore": ["lm_head", DOWN]}, {}, "config_mismatch"),
@@ -62,6 +63,24 @@ def test_compressed_tensors_settings_that_disagree_with_the_tensors(make_case, s
     case.checkpoint.quantization["config_groups"]["group_0"]["weights"].update(weights_change)
     case.checkpoint.quantization.update(settings_change)
     assert case.errors() == {code}
+
+
+def test_activations_that_no_kernel_takes(make_case):
+    case = make_case("nvfp4")
+    case.checkpoint.quantization["config_groups"]["group_0"]["input_activations"]["symmetric"] = False
+    assert case.errors() == {"invalid_quantization_config"}
+
+
+def test_output_scales_are_not_taken_on_trust(make_case):
+    case = make_case("packed")
+    case.checkpoint.quantization["config_groups"]["group_0"]["output_activations"] = {"num_bits": 8}
+    assert case.errors() == {"unsupported_format"}
+
+
+def test_a_second_config_inside_text_config_must_agree(make_case):
+    case = make_case(kind="vlm")
+    case.checkpoint.config["text_config"]["quantization_config"] = case.checkpoint.quantization | {"bits": 8}
+    assert case.errors() == {"config_mismatch"}
 
 
 def test_input_scales_that_the_config_does_not_mention(make_case):

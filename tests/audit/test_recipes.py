@@ -94,6 +94,13 @@ def test_qep_excuses_neither_down_proj_nor_experts(declared, meta):
     assert (case.blamed(), case.codes()[1]) == (spared, {"weights_doubtful"})
 
 
+def test_what_is_doubtful_in_one_module_is_an_error_in_most(declared):
+    case = declared(DEFAULT)
+    for name in [name for name in case.checkpoint.tensors if name.endswith(".scales") and "down_proj" not in name]:
+        case[name] = case[name] * np.float16(0.72)
+    assert case.errors() == {"weights_differ"}
+
+
 @pytest.mark.parametrize(("alpha", "passed"), [(0.5, False), (1, True)])
 def test_the_room_grows_with_alpha(declared, alpha, passed):
     case = declared(DEFAULT | {"qep_alpha": alpha})

@@ -21,6 +21,15 @@ BOS = {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "a"}}, {
         {"model_type": "mistral"},
         {"architectures": ["LlamaModel"]},
         {"torch_dtype": "int8"},
+        {"hidden_act": "relu"},
+        {"head_dim": 7},
+        {"num_key_value_heads": 1},
+        {"attention_bias": True},
+        {"partial_rotary_factor": 0.5},
+        {"sliding_window": 16},
+        {"final_logit_softcapping": 1.0},
+        {"is_causal": False},
+        {"auto_map": {"AutoConfig": "own.Config"}},
     ],
     ids=str,
 )
@@ -36,6 +45,28 @@ def test_a_config_value_that_was_dropped(make_case):
     case = make_case()
     del case.checkpoint.config["rope_theta"]
     assert case.errors() == {"config_changed"}
+
+
+@pytest.mark.parametrize(
+    ("dropped", "added", "harmful"),
+    [
+        ({"norm_topk_prob": True}, {}, True),
+        ({"norm_topk_prob": False}, {}, False),
+        ({"expert_selection_fn": "sigmoid"}, {}, True),
+        ({"routed_scaling_factor": 2.5}, {}, True),
+        ({"use_qk_norm": True}, {}, True),
+        ({"first_k_dense_replace": 1}, {}, True),
+        ({"first_k_dense_replace": 1}, {"mlp_layer_types": ["dense", "sparse"]}, False),
+        ({"num_beams": 1, "no_repeat_ngram_size": 0, "top_k": 50}, {"sliding_window": 4096}, False),
+        ({}, {"vision_config": {"rope_parameters": {"rope_type": "axial"}}}, False),
+    ],
+    ids=str,
+)
+def test_a_config_may_lose_only_what_changes_nothing(make_case, dropped, added, harmful):
+    case = make_case(kind="moe")
+    case.source.config.update(dropped)
+    case.checkpoint.config.update(added)
+    assert case.errors() == ({"config_changed"} if harmful else set())
 
 
 def test_a_config_in_newer_spelling_with_defaults_added(make_case):
@@ -64,7 +95,13 @@ def test_a_needed_file_is_missing(make_case, name):
         ("tokenizer.json", {"added_tokens": [{"id": 4, "content": "<pad>"}]}),
         ("tokenizer.json", {"post_processor": BOS}),
         ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "ByteLevel"}}),
+        ("tokenizer.json", {"decoder": {"type": "Fuse"}}),
         ("tokenizer.json", "{"),
+        ("LICENSE", "All rights reserved."),
+        ("tokenizer_config.json", {"add_eos_token": True}),
+        ("generation_config.json", {"suppress_tokens": [2]}),
+        ("preprocessor_config.json", {"do_normalize": False}),
         ("vocab.json", {"a": 1}),
         ("tokenizer_config.json", {"eos_token": "a"}),
         ("tokenizer_config.json", {"chat_template": "{{ messages }}"}),
@@ -80,6 +117,32 @@ def test_a_file_that_means_something_else(make_case, name, change):
     files = case.checkpoint.files
     files[name] = change if isinstance(change, str) else files[name] | change
     assert case.errors() == {"file_changed"}
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "errors"),
+    [
+        ("preprocessor_config.json", {"max_pixels": 784}, {"max_pixels": 9}, {"file_changed"}),
+        ("preprocessor_config.json", {"max_pixels": 784}, {"size": {"longest_edge": 9}}, {"file_changed"}),
+        ("preprocessor_config.json", {"size": {"max_pixels": 784}}, {"size": {"longest_edge": 784}}, set()),
+        ("tokenizer_config.json", *({"added_tokens_decoder": {"2": {"content": t}}} for t in "ab"), {"file_changed"}),
+    ],
+)
+def test_settings_are_compared_across_spellings(make_case, name, before, after, errors):
+    case = make_case(kind="vlm")
+    case.source.files[name] |= before
+    case.checkpoint.files[name] |= after
+    assert case.errors() == errors
+
+
+@pytest.mark.parametrize(("lost", "errors"), [("own", {"missing_file"}), ("helper", {"missing_file"}), ("demo", set())])
+def test_code_is_needed_if_anything_imports_it(make_case, lost, errors):
+    case = make_case()
+    for model in (case.source, case.checkpoint):
+        model.files["tokenizer_config.json"]["auto_map"] = {"AutoTokenizer": ["own.Tokenizer", None]}
+        model.files |= {"own.py": "from .helper import split", "helper.py": "", "demo.py": ""}
+    del case.checkpoint.files[f"{lost}.py"]
+    assert case.errors() == errors
 
 
 def test_a_lost_chat_template(make_case):

@@ -29,13 +29,14 @@ class _Arguments(BaseModel):
     group_size: int | None = Field(default=None, ge=-1)
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     dynamic: bool | Literal["local"] = False
-    actorder: str | bool | None = None
+    actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
 
 
 class _Group(BaseModel):
     targets: list[str] = Field(min_length=1)
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
+    output_activations: _Arguments | None = None
     format: str | None = None
 
 
@@ -77,6 +78,8 @@ class CompressedConfig:
         self._ignore = _Patterns(settings.ignore or [], names)
         self._groups: list[tuple[_Patterns, list[str], Scheme]] = []
         for name, group in settings.config_groups.items():
+            if group.output_activations and not group.output_activations.dynamic:
+                raise QuantkilnError("unsupported_format", f"{name} quantizes outputs with stored scales.", "")
             if group.weights:
                 if settings.format not in (group.format or settings.format, "mixed-precision"):
                     findings.add("config_mismatch", f"{name} is `{group.format}` in a `{settings.format}` checkpoint.")
@@ -113,8 +116,8 @@ def _scheme(stored_as: str, weights: _Arguments, inputs: _Arguments | None) -> S
         raise ValueError(f"`{stored_as}` cannot hold {weights.num_bits}-bit {weights.type} weights by {strategy}")
     if ("group" in strategy) != bool(group_size) or (strategy == "block") != bool(weights.block_structure):
         raise ValueError(f"the strategy `{strategy}` disagrees with group_size or block_structure")
-    if kind == "float" and not weights.symmetric:
-        raise ValueError("floating-point weights are always symmetric")
+    if any(part and part.type == "float" and not part.symmetric for part in (weights, inputs)):
+        raise ValueError("floating-point weights and inputs are always symmetric")
     if strategy == "tensor_group":
         for arguments in filter(None, (weights, inputs)):
             if (arguments.type, arguments.num_bits, arguments.group_size) != ("float", 4, NVFP4_GROUP_SIZE):

@@ -47,6 +47,8 @@ def read_quantization_config(checkpoint: Reader, findings: Findings) -> Quantiza
     if not isinstance(raw, dict):
         findings.add("not_quantized", "config.json has no quantization_config, so loaders expect plain weights.")
         return None
+    if (files.text_config.get("quantization_config") or raw) != raw:
+        findings.add("config_mismatch", "text_config has a quantization_config of its own, which differs.")
     method = raw.get("quant_method")
     try:
         if method == "compressed-tensors":

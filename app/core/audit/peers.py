@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from app.core.audit.findings import Findings
 from app.core.audit.measure import Grid
+from app.core.audit.moved import Slopes
 from app.core.audit.quantized import Result
 from app.core.model.families import FUSED_GROUPS
 
@@ -13,6 +14,7 @@ from app.core.model.families import FUSED_GROUPS
 ACTIVATION_RANGE = (1e-4, 1e6)
 # Against the median of the same projection elsewhere. A few layers do see massive activations.
 PEER_RANGE = (1 / 300, 3e4)
+_FEWEST_FAR_MODULES = 4
 _NVFP4_TOP = 448 * 6
 _NUMBER = re.compile(r"\.\d+\.")
 _FUSED_NAME = {member: fused for fused, members in FUSED_GROUPS.items() for member in members}
@@ -27,6 +29,20 @@ def check_peers(results: list[Result], findings: Findings) -> None:
     for members in siblings.values():
         _check_siblings(members, findings)
     _check_input_scales([result for result in results if result.input_scale is not None], findings)
+    _check_slopes([result for result in results if result.recipe.options], findings)
+
+
+def _check_slopes(moved: list[Result], findings: Findings) -> None:
+    """A recipe may shrink or swell the odd module, but never half of them."""
+    far = []
+    for result in moved:
+        lowest, highest = Slopes.of(result.recipe.alpha).usual_module
+        if result.slope < lowest or result.slope > highest:
+            far.append(result)
+    if len(far) >= max(len(moved) / 2, _FEWEST_FAR_MODULES):
+        for result in far:
+            name, detail = result.packed.name(result.packed.scheme.codes_part), f"slope {result.slope:.3g}"
+            findings.add_tensor("weights_differ", "Most modules are scaled unlike the source's", name, detail)
 
 
 def _check_siblings(members: list[Result], findings: Findings) -> None:

@@ -22,6 +22,7 @@ class Result:
     packed: Packed
     squared_error: float
     squared_weights: float
+    slope: float
     rounded: bool
     recipe: Recipe  # What it was judged by.
     global_scale: float | None
@@ -57,6 +58,7 @@ def check_module(packed: Packed, recipe: Recipe, checkpoint: Reader, source: Rea
             packed,
             inspector.squared_error,
             inspector.squared_weights,
+            inspector.slope(),
             rounded,
             recipe,
             decoder.global_scale,

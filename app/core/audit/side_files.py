@@ -1,6 +1,7 @@
 """Tokenizer, template, processor, generation, code and licence files."""
 
 import filecmp
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ from app.core.audit.model_config import as_set, describe_change, flatten
 from app.core.audit.tokenizer import (
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
-    chat_templates,
     compare_tokenizers,
     load_json,
 )
 from app.core.errors import QuantkilnError
 from app.core.model.contents import Contents
 from app.core.model.files import ModelFiles, is_processor_file
+from app.core.model.folder import folder_reader
 from app.core.model.naming import Namespace
+from app.core.model.templates import chat_templates
 
 GENERATION_FILE = "generation_config.json"
 _FOLDED_INTO_TOKENIZER = ("vocab.json", "merges.txt", "vocab.txt", "special_tokens_map.json", "added_tokens.json")
@@ -33,7 +35,11 @@ _GENERATION_DEFAULTS = {
     "repetition_penalty": 1,
     "min_p": 0,
     "max_new_tokens": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "forced_eos_token_id"), ()),
 }
+_PIXEL_LIMITS = {"min_pixels": "size.shortest_edge", "max_pixels": "size.longest_edge"}  # Old and new spellings.
 
 
 class SideFiles:
@@ -52,7 +58,7 @@ class SideFiles:
             except QuantkilnError as error:
                 self._findings.add("file_changed", error.problem.message)
         try:
-            self._check_templates(source)
+            self._check_templates(contents.source.files, source)
             self._check_added(originals)
         except QuantkilnError as error:
             self._findings.add("file_changed", error.problem.message)
@@ -68,12 +74,18 @@ class SideFiles:
             name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE, *_FOLDED_INTO_TOKENIZER)
             or name.endswith((".model", ".tiktoken"))
             or is_processor_file(name)
-            or (name.endswith(".py") and name.removesuffix(".py") in str(self._files.config.get("auto_map")))
+            or (name.endswith(".py") and self._is_imported(name.removesuffix(".py")))
         )
         if needed and not folded:
             self._findings.add("missing_file", "Files that loaders need are missing", name)
         else:
             self._findings.add("file_rewritten", "Files of the source were left out or folded into others", name)
+
+    def _is_imported(self, module: str) -> bool:
+        """By an `auto_map`, or by code that is still there."""
+        mention = re.compile(rf'["-]{re.escape(module)}\.\w+"|from \.{re.escape(module)} import'.encode())
+        readers = (name for name in self._files.sizes if name.endswith(("config.json", ".py")))
+        return any(mention.search((self._folder / name).read_bytes()) for name in readers)
 
     def _judge_changed(self, name: str, original: Path) -> None:
         saved = self._folder / name
@@ -100,7 +112,8 @@ class SideFiles:
             rules = [path.read_bytes().splitlines() for path in (original, saved)]
             before, after = ([line for line in lines if not line.startswith(b"#version")] for lines in rules)
             return before == after
-        return not name.endswith((".py", ".model", ".tiktoken", "vocab.txt"))
+        is_licence = name.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
+        return not (is_licence or name.endswith((".py", ".model", ".tiktoken", "vocab.txt", "tekken.json")))
 
     def _processor_section(self, name: str) -> dict[str, Any] | None:
         """transformers 5 nests the image and video processors in one file."""
@@ -111,8 +124,12 @@ class SideFiles:
 
     def _compare_processor(self, name: str, original: dict[str, Any], saved: dict[str, Any]) -> None:
         before, after = flatten(original), flatten(saved)
-        # Class names and the old spelling of `size` change with transformers' version.
-        keys = [key for key in before if not key.endswith(("_type", "_class", "_pixels", "_version"))]
+        for key, value in before.items():
+            if respelled := _PIXEL_LIMITS.get(key.rpartition(".")[2]):
+                after[key] = after.get(key) or after.get(respelled) or value
+        before = {key: True for key in after if key.endswith(("do_normalize", "do_rescale"))} | before
+        # Class names change with transformers' version.
+        keys = [key for key in before if not key.endswith(("_type", "_class", "_version"))]
         self._report(name, before, after, [key for key in keys if before[key] not in (None, after.get(key))])
 
     def _compare_special_tokens(self, name: str, original: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -120,10 +137,17 @@ class SideFiles:
             {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
             for settings in (original, saved)
         )
+        before = {"add_eos_token": False} | before
+        for side, settings in ((before, original), (after, saved)):
+            side |= flatten({"added_tokens_decoder": settings.get("added_tokens_decoder")})
+        renamed = [
+            key for key in before.keys() & after.keys() if key.endswith(".content") and before[key] != after[key]
+        ]
         # transformers 5 moves the switches into tokenizer.json's post-processor, which is compared there.
         stated = [key for key in _TOKENIZER_SETTINGS if before.get(key) is not None]
         changed = [key for key in stated if before[key] != after.get(key)]
-        self._report(name, before, after, [key for key in changed if key[:4] != "add_" or after.get(key) is not None])
+        changed = [key for key in changed if key[:4] != "add_" or after.get(key) is not None]
+        self._report(name, before, after, changed + sorted(renamed))
 
     def _compare_generation(self, before: dict[str, Any], after: dict[str, Any]) -> None:
         changed = []
@@ -141,8 +165,9 @@ class SideFiles:
         else:
             self._findings.add("file_rewritten", "Files were rewritten", name)
 
-    def _check_templates(self, source: Path) -> None:
-        before, after = chat_templates(source), chat_templates(self._folder)
+    def _check_templates(self, source_files: ModelFiles, source: Path) -> None:
+        before = chat_templates(source_files.side_files, folder_reader(source))
+        after = chat_templates(self._files.side_files, folder_reader(self._folder))
         for name in before.keys() | after.keys():
             if name not in after:
                 self._findings.add("missing_file", "Chat templates are missing", name)

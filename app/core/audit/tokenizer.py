@@ -1,6 +1,5 @@
 """Whether two differently written tokenizers, and their chat templates, are the same."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,8 @@ def compare_tokenizers(original: Path, saved: Path, findings: Findings) -> None:
         findings.add("file_changed", f"{TOKENIZER_FILE} differs from the source's", *harmful)
     elif changed:
         # transformers 5 rebuilds these from the tokenizer's class, so it splits the source's text this way too.
-        findings.add("tokenizer_rewritten", f"{TOKENIZER_FILE} has the source's vocabulary but other splitting rules.")
+        message = f"{TOKENIZER_FILE} has the source's vocabulary, but other rules to split or truncate text."
+        findings.add("tokenizer_rewritten", message)
     else:
         findings.add("file_rewritten", "Files were rewritten", TOKENIZER_FILE)
 
@@ -51,7 +51,9 @@ def _essence(tokenizer: dict[str, Any]) -> dict[str, Any]:
         "added tokens": {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()},
         "framing": _framing(tokenizer.get("post_processor")),
         "case and accents": [step for step in _LOSSY_STEPS if step in str(tokenizer.get("normalizer"))],
-        "splitting": (tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")),
+        "byte-level steps": ["ByteLevel" in str(tokenizer.get(step)) for step in ("pre_tokenizer", "decoder")],
+        "decoder": bool(tokenizer.get("decoder")),
+        "splitting": [tokenizer.get(step) for step in ("normalizer", "pre_tokenizer", "truncation")],
     }
 
 
@@ -61,17 +63,3 @@ def _framing(processor: dict[str, Any] | None) -> list[str]:
         return []
     own = [piece["SpecialToken"]["id"] for piece in processor.get("single", ()) if "SpecialToken" in piece]
     return own + [token for inner in processor.get("processors", ()) for token in _framing(inner)]
-
-
-def chat_templates(folder: Path) -> dict[str, set[str]]:
-    """By name, from every place that a loader may take one from."""
-    templates: dict[str, set[str]] = defaultdict(set)
-    for name in (TOKENIZER_CONFIG_FILE, "chat_template.json", "processor_config.json"):
-        stated = load_json(folder / name).get("chat_template") if (folder / name).is_file() else None
-        for item in stated if isinstance(stated, list) else [{"template": stated}] if stated else []:
-            if isinstance(item, dict):
-                templates[str(item.get("name", "default"))].add(str(item.get("template")).strip())
-    for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
-        name = "default" if path.parent == folder else path.stem
-        templates[name].add(path.read_text(encoding="utf-8", errors="replace").strip())
-    return templates
