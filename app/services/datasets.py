@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from app.core.datasets import inspect_dataset
 from app.core.errors import QuantkilnError
 from app.core.manifest import sha256_of
+from app.core.spec import Spec
 from app.core.spec.recipe import Calibration
 from app.core.states import JobStatus
 from app.db.base import new_id
@@ -17,7 +18,7 @@ from app.db.models import Dataset, Job
 from app.services.context import Service
 from app.services.errors import ConflictError, NotFoundError
 from app.services.garbage import DATASETS, discard
-from app.services.planning import DATASET_FIELD, CalibrationData
+from app.services.planning import DATASET_FIELD, CalibrationData, is_upload
 
 
 def upload_folder(service: Service) -> tempfile.TemporaryDirectory[str]:
@@ -72,10 +73,19 @@ def uploaded_data(service: Service, calibration: Calibration) -> CalibrationData
             dataset = find_dataset(session, calibration.dataset)
         except NotFoundError as error:
             raise QuantkilnError(**error.problem.model_dump() | {"field": DATASET_FIELD}) from None
-    tokens = dataset.estimated_tokens
-    if calibration.column != dataset.column:
-        with upload_folder(service) as folder:
-            path = Path(folder, "data")
-            service.store.get(dataset_key(dataset.id), path, lambda _: None)
-            tokens = inspect_dataset(path, calibration.column, dataset.name).estimated_tokens
-    return CalibrationData(dataset.sha256, tokens)
+    if calibration.column == dataset.column:
+        return CalibrationData(dataset.sha256, dataset.estimated_tokens, dataset.kind)
+    with upload_folder(service) as folder:
+        path = Path(folder, "data")
+        service.store.get(dataset_key(dataset.id), path, lambda _: None)
+        facts = inspect_dataset(path, calibration.column, dataset.name)
+    return CalibrationData(dataset.sha256, facts.estimated_tokens, facts.kind)
+
+
+def with_upload_column(session: Session, spec: Spec) -> Spec:
+    """A spec that names no column takes the one that its data set was uploaded with."""
+    calibration = spec.calibration
+    dataset = session.get(Dataset, calibration.dataset) if is_upload(calibration.dataset) else None
+    if calibration.column or dataset is None:
+        return spec
+    return spec.model_copy(update={"calibration": calibration.model_copy(update={"column": dataset.column})})

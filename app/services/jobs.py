@@ -16,6 +16,7 @@ from app.db.models import Artifact, Checkpoint, Event, Job
 from app.services import views
 from app.services.admission import Build, accept_spec
 from app.services.context import Service
+from app.services.datasets import with_upload_column
 from app.services.errors import ConflictError, NotFoundError
 from app.services.events import add_event
 from app.services.paging import Page, newest_first, page_of
@@ -159,7 +160,7 @@ def _replay(service: Service, spec: Spec, idempotency_key: str | None) -> Submis
         return None
     with service.db.read() as session:
         job = session.scalar(select(Job).where(Job.idempotency_key == idempotency_key))
-        if job is not None and Spec.model_validate(job.spec) != spec:
+        if job is not None and Spec.model_validate(job.spec) not in (spec, with_upload_column(session, spec)):
             message = f"This Idempotency-Key made {job.id}, from another spec."
             raise ConflictError("idempotency_key_reused", message, "Use a new key for a new request.")
         return Submission(job.id, replayed=True) if job else None

@@ -113,6 +113,18 @@ def test_prose_is_not_taken_for_a_table_or_json(write, prose):
     assert list(DatasetFile(write("a.txt", prose.replace("\n", "\r\n\r\n")))) == prose.split("\n")
 
 
+@pytest.mark.parametrize("first", [("A subject that runs on and on", "ok"), ("Good", "")])
+def test_the_text_column_is_not_chosen_by_one_odd_row(write, first):
+    rows = [first, *(("Re: hi", text) for text in TEXTS)]
+    assert list(DatasetFile(write("a.csv", table(["subject", "message"], rows))))[-4:] == TEXTS
+
+
+@pytest.mark.parametrize("header", [["prompt"], ["id", "review"]])
+def test_a_title_is_not_taken_for_an_unusual_header(write, header):
+    rows = [[number, text][-len(header) :] for number, text in enumerate(TEXTS)]
+    assert list(DatasetFile(write("a.csv", "Customer reviews, March 2026\n" + table(header, rows)))) == TEXTS
+
+
 def test_unquoted_tsv_keeps_its_quotes(write):
     assert list(DatasetFile(write("a.tsv", 'id\ttext\n1\t"Wait," she said.\n'))) == ['"Wait," she said.']
 
@@ -162,6 +174,8 @@ def test_a_named_column_wins(write):
         ("a.jsonl", lines({"text": {"a": 1}}), "invalid_row", "Line 1"),
         ("a.jsonl", lines({"messages": [{"role": "narrator", "content": "a"}]}), "invalid_row", "narrator"),
         ("a.jsonl", lines({"left": TEXTS[0], "right": TEXTS[1]}), "ambiguous_column", "left, right"),
+        ("a.jsonl", lines({"prompt": "Why?", "retort": TEXTS[1]}), "ambiguous_column", "prompt, retort"),
+        ("a.txt", "Kiln notes\n" + lines({"text": "a"}, {"text": "b"}), "invalid_json", "Line 1"),
         ("a.csv", "id,text\n1,fine\n2,one, too many\n", "invalid_table", "Line 3"),
         ("a.csv", 'id,text\n1,"never closed\n2,fine\n', "invalid_table", "line 2"),
         ("a.csv", "text,Text\na,b\n", "invalid_table", "two columns"),

@@ -118,6 +118,15 @@ def test_an_upload_is_planned_with_and_can_be_deleted(kiln):
     assert (kiln.stored(), problems()) == (set(), [f"There is no dataset {dataset['id']}."])
 
 
+def test_a_job_reads_the_column_that_its_upload_named(kiln):
+    rows = ROWS.replace('{"text":', '{"text": "Unwanted.", "code":')
+    dataset = kiln.client.post("/v1/datasets?name=rows.jsonl&column=code", content=rows).json()
+    spec = kiln.spec(calibration={"dataset": dataset["id"], "samples": 16, "max_length": 128})
+    job, replayed = (kiln.client.post("/v1/jobs", json=spec, headers={"Idempotency-Key": "a"}).json() for _ in range(2))
+    assert kiln.claim(kiln.add_worker("quantize")).spec.calibration.column == "code"
+    assert replayed["id"] == job["id"]
+
+
 @pytest.mark.parametrize(("body", "status"), [("", 422), (ROWS + '{"text": ', 422), (ROWS * 10, 413)], ids="abc")
 def test_a_refused_upload_leaves_nothing(kiln, body, status):
     assert kiln.client.post("/v1/datasets?name=rows.jsonl", content=iter([body.encode()])).status_code == status

@@ -1,5 +1,6 @@
 """Rows of JSON Lines and of JSON documents, read a piece at a time."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -28,6 +29,9 @@ def looks_like_json(head: str, named_json: bool) -> bool:
     if all(_STRING_LINE.fullmatch(line) or FENCE.fullmatch(line) for line in lines):
         return True
     # An object below a title is still JSON, so that the title is reported and the markup is not taken for prose.
+    below_title = list(itertools.dropwhile(lambda line: not line.startswith('{"'), lines))
+    if len(below_title) > 1 and all(line.startswith('{"') for line in below_title):
+        return True
     return named_json and (bool(_STRING_LINE.fullmatch(lines[0])) or any(line[0] in "{[" for line in lines))
 
 

@@ -2,9 +2,12 @@
 
 import ast
 import functools
+import itertools
 import json
 import re
+import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,14 +23,25 @@ Row = tuple[str, Any]
 _CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 _PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "user", "human", "input", "inputs")
 _CONTEXT_COLUMNS = ("input", "context")
-_RESPONSE_COLUMNS = ("response", "completion", "output", "answer", "solution", "assistant", "chosen", "targets")
+_RESPONSE_COLUMNS = (
+    "response",
+    "completion",
+    "output",
+    "answer",
+    "solution",
+    "assistant",
+    "reply",
+    "chosen",
+    "targets",
+)
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEXT_COLUMNS = ("text", "content", "document", "article", "body", "sentence")
 _LABEL_COLUMN = re.compile(r"(.*_)?(id|uuid|url|label|source|category|lang|language|date|timestamp|split)|unnamed.*|")
 _NUMBER = re.compile(r"[\d\s.,:/+-]*")
 _STORED_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _MAX_LITERAL_CHARACTERS = 2**20
-_SHORTEST_PROSE = 24  # Characters. Beside a longer cell, a shorter one is a label.
+_SHORTEST_PROSE = 24  # Characters. Beside longer cells, a column of shorter ones holds labels.
+_ROWS_JUDGED = 16
 
 _column_name = functools.lru_cache(maxsize=1024)(plain_name)
 
@@ -43,16 +57,26 @@ def names_known_columns(names: Iterable[str], column: str | None) -> bool:
     return _known_layout(plain) is not None or (column is not None and plain_name(column) in plain)
 
 
+def names_a_sample(name: str) -> bool:
+    """Whether a column of this name holds a sample, or a part of one."""
+    return plain_name(name) in (*_CHAT_COLUMNS, *_PROMPT_COLUMNS, *_RESPONSE_COLUMNS, *_TEXT_COLUMNS)
+
+
 def samples_in(rows: Iterable[Row], column: str | None = None) -> Iterator[Sample]:
     """Blank rows yield nothing. A row that cannot be read is an error, never skipped."""
     layout = None
-    for place, row in rows:
+    rest = iter(rows)
+    first_rows = list(itertools.islice(rest, _ROWS_JUDGED))
+    for place, row in itertools.chain(first_rows, rest):
         try:
             if isinstance(row, dict):
                 fields = _by_plain_name(row)
                 if all(_is_blank(value) for value in fields.values()):
                     continue
-                layout = _chosen_layout(fields, column, place) if column else _found_layout(fields, layout, place)
+                if column:
+                    layout = _chosen_layout(fields, column, place)
+                else:
+                    layout = _found_layout(fields, layout) or _guessed_layout(fields, first_rows, place)
                 sample = _read_fields(fields, layout)
             elif column and not _is_blank(row):
                 message = f"`calibration.column` is {column!r}, but {place} has no columns."
@@ -101,7 +125,7 @@ def _chosen_layout(fields: dict[str, Any], column: str, place: str) -> _Layout:
     return _Layout("text", (_column_name(column),))
 
 
-def _found_layout(fields: dict[str, Any], previous: _Layout | None, place: str) -> _Layout:
+def _found_layout(fields: dict[str, Any], previous: _Layout | None) -> _Layout | None:
     filled = {name: value for name, value in fields.items() if not _is_blank(value)}
     if previous and all(name in filled for name in previous.columns):
         return previous
@@ -113,8 +137,18 @@ def _found_layout(fields: dict[str, Any], previous: _Layout | None, place: str) 
         raise BadSampleError(
             f"has {some_of(fields, 6)}, but the rows before it have `{'` and `'.join(previous.columns)}`"
         )
-    candidates = [name for name, value in filled.items() if _may_be_sample(name, value)]
-    prose = [name for name in candidates if len(str(filled[name])) >= _SHORTEST_PROSE]
+    return None
+
+
+def _guessed_layout(fields: dict[str, Any], first_rows: list[Row], place: str) -> _Layout:
+    """The one column that holds prose, judged by several rows: any one of them may be untypical."""
+    lengths: defaultdict[str, list[int]] = defaultdict(list)
+    for row in (fields, *(row for _, row in first_rows if isinstance(row, dict))):
+        for key, value in row.items():
+            if (name := _column_name(key)) in fields and not _is_blank(value) and _may_be_sample(name, value):
+                lengths[name].append(len(str(value)))
+    candidates = list(lengths)
+    prose = [name for name in candidates if names_a_sample(name) or statistics.mean(lengths[name]) >= _SHORTEST_PROSE]
     if len(prose or candidates) == 1:
         return _Layout("text", tuple(prose or candidates))
     message = f"It is not clear which column of {place} holds the text: {some_of(candidates or fields, 12)}."

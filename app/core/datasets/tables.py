@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from app.core.datasets.limits import MAX_ROW_CHARACTERS, dataset_error
-from app.core.datasets.rows import Row, names_known_columns
+from app.core.datasets.rows import Row, names_a_sample, names_known_columns
 from app.core.datasets.samples import plain_name
 from app.core.encoding import FENCE
 
@@ -35,7 +35,7 @@ def find_table(head: str, column: str | None, named_table: bool) -> Table | None
     Prose has commas too, so a file that is not named as a table must look like one in every row.
     """
     candidates = {delimiter: _first_rows(head, delimiter) for delimiter in (*_DELIMITERS, _NO_DELIMITER)}
-    found: list[tuple[tuple[bool, bool, int, int], Table]] = []
+    found: list[tuple[tuple[bool, bool, bool, int, int], Table]] = []
     for delimiter, rows in candidates.items():
         for index, (line, cells) in enumerate(rows[:_TITLE_ROWS]):
             names = [cell.strip() for cell in cells if cell.strip()]
@@ -45,6 +45,7 @@ def find_table(head: str, column: str | None, named_table: bool) -> Table | None
             regular = widths.count(len(cells)) >= 0.8 * len(widths)
             known = names_known_columns(names, column)
             if len(cells) == 1:
+                known |= named_table and names_a_sample(cells[0])
                 is_label = index == 0 and bool(_IDENTIFIER.fullmatch(cells[0]))
                 is_header = (known and (named_table or index == 0)) or (named_table and is_label)
             elif known:
@@ -55,7 +56,8 @@ def find_table(head: str, column: str | None, named_table: bool) -> Table | None
                 is_header = regular and index == 0 and len(widths) > 2 and all(map(_IDENTIFIER.fullmatch, cells))
             if is_header:
                 quoted = delimiter != "\t" or _quotes_pair_up(head)
-                found.append(((known, len(names) > 1, -line, len(cells)), Table(delimiter, line, quoted)))
+                has_id = any(plain_name(name).rpartition("_")[2] == "id" for name in names)  # A title has none.
+                found.append(((known, has_id, len(names) > 1, -line, len(cells)), Table(delimiter, line, quoted)))
     if found:
         return max(found, key=lambda candidate: candidate[0])[1]
     if named_table:
