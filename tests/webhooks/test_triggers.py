@@ -8,6 +8,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from app.api.triggers import MAX_GITHUB_BYTES
+from app.db.webhooks import Firing
 from tests.webhooks.calls import SECRET, Trigger, all_jobs, hub_event, hub_signature, push
 
 
@@ -120,6 +121,16 @@ def test_a_generic_call_is_told_from_its_redelivery(kiln):
     calls += [hub_signature(b"") | {"Idempotency-Key": "run-3"}, hub_signature(b"")]
     first, again = ([trigger.fire(b"", headers=headers)["job_id"] for headers in calls] for _ in range(2))
     assert first == again == [job["id"] for job in reversed(all_jobs(kiln))]
+
+
+def test_a_body_with_no_id_builds_again_after_an_hour(kiln):
+    trigger = Trigger(kiln, "generic")
+    first = trigger.fire(b"{}")
+    with kiln.service.db.write() as session:
+        session.get_one(Firing, first["id"]).created_at -= timedelta(minutes=61)
+    second, redelivered = trigger.fire(b"{}"), trigger.fire(b"{}")
+    assert redelivered["job_id"] == second["job_id"] not in (None, first["job_id"])
+    assert trigger.firing(first["id"])["job_id"] == first["job_id"]
 
 
 def test_github_may_send_25_megabytes_and_others_one(kiln):

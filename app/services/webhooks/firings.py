@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
+from datetime import timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -20,6 +21,9 @@ from app.services.webhooks.payloads import Reading, read_event
 from app.services.webhooks.signatures import is_standard
 from app.services.webhooks.triggers import find_trigger
 
+# A generic call with no id is a redelivery only for this long. Or one whose body never varies would build only once.
+_SAME_BODY_WINDOW = timedelta(hours=1)
+
 
 def record_firing(service: Service, trigger: Trigger, headers: Mapping[str, str], body: bytes) -> views.Firing:
     """For a call whose signature has been checked. A payload that cannot be read is recorded, then refused."""
@@ -36,6 +40,11 @@ def record_firing(service: Service, trigger: Trigger, headers: Mapping[str, str]
     with service.db.write() as session:
         find_trigger(session, trigger.id, lock=True)
         firing = session.scalar(select(Firing).where(Firing.trigger_id == trigger.id, Firing.event_key == event_key))
+        anonymous = trigger.kind is TriggerKind.GENERIC and not delivery_id
+        if firing and anonymous and firing.created_at < utcnow() - _SAME_BODY_WINDOW:
+            firing.event_key = firing.id  # It stays on record, and gives up its key.
+            session.flush()
+            firing = None
         if firing is None:
             firing = Firing(id=new_id("fir"), trigger_id=trigger.id, event_key=event_key, times_received=0)
         firing.times_received += 1
