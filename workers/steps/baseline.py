@@ -2,10 +2,8 @@
 
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import Role, dissect
-from app.core.model.families import family_of
 from app.core.model.folder import read_folder
 from app.core.proof.behaviour import questions, topics_for
-from app.core.serving.builder import parsers_for
 from workers.steps.context import StepContext, run_step
 from workers.steps.verify.evidence import Baseline, held_out_tokens
 from workers.steps.verify.loading import load_model
@@ -37,10 +35,8 @@ def baseline(context: StepContext) -> None:
         )
 
     context.progress("Recording how the original answers")
-    # A later job may reuse this checkpoint with other `serve` options, so the family's parsers count too.
-    parsers, family = parsers_for(spec.serve, plan), family_of(plan.source.model_type)
-    tools, reasoning = parsers.tool_call or family.tool_call_parser, parsers.reasoning or family.reasoning_parser
-    topics = topics_for(images, bool(tools), bool(reasoning)) if original.chat_template else []
+    # Whatever this spec's parsers are: a later job may reuse the checkpoint with others.
+    topics = topics_for(images, tools=True, reasoning=True) if original.chat_template else []
     original.limit_generation(_GENERATION_SECONDS)
     behaviour = observe(original, tokens, questions(plan, topics))
     behaviour.has_chat_template = bool(original.chat_template)
