@@ -113,6 +113,9 @@ def finish(
     job, error = run.job, outcome.error
     # A cancellation that was accepted always wins, even over work that has just finished.
     if job.cancel_requested or outcome.interrupted:
+        if publication := outcome.reports.get("publication"):  # It cannot be undone, so it must be told.
+            job.reports = job.reports | {"publication": publication}
+            add_event(session, job, "warning", f"The checkpoint had already been published at {publication['url']}.")
         _drop(session, run, RunStatus.RELEASED, f"{worker.name} is stopping, and handed the stage back.")
         return
     if error and error.code in PASSING_FAULTS and _losses(run) + 1 < settings.max_attempts:

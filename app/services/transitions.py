@@ -95,7 +95,8 @@ def end_job(session: Session, job: Job, status: JobStatus, error: Problem | None
 def _describe(session: Session, job: Job, artifact: Artifact, spec: Spec, error: Problem | None) -> None:
     plan = AcceptedPlan.model_validate(job.plan)
     try:
-        job.serve_command = build_serve_command(spec, plan, spec.publish.repo if spec.publish else ".").render()
+        model = spec.publish.repo if spec.publish and "publication" in job.reports else "."
+        job.serve_command = build_serve_command(spec, plan, model).render()
         job.card = render_card(spec, plan, job.reports, error)
     except Exception as exception:  # A fault in prose must not keep a job from ending.
         log.exception("Could not write the card of %s", job.id, extra={"job_id": job.id})

@@ -36,7 +36,7 @@ def test_only_a_full_verification_is_green(kiln, changes, badge, words):
     html = overview(kiln, job_id)
     assert badges(html)[0] == badge
     assert words in html
-    assert ("This command has not been run" in html) == ("engine" in changes)
+    assert ("This command has not been verified" in html) == ("engine" in changes)
     for path in ("jobs", f"compare?job={job_id}"):
         assert badges(signed_in(kiln).get(f"/dashboard/{path}").text)[0] == badge
 

@@ -58,7 +58,7 @@ def test_with_no_reports_nothing_is_claimed():
     card = render_card(jobs.spec(verify=None), jobs.plan(license=None), {})
     assert verdict(card).startswith("> **NOT VERIFIED.**")
     assert [section(card, title) for title in ("Quality", "Speed", "Coding")] == ["Not measured."] * 3
-    assert "This command has not been run." in card
+    assert "This command has not been verified in vLLM." in card
     assert "states no licence" in card
     assert parts(card)[0]["license"] == "unknown"
 

@@ -137,6 +137,18 @@ def test_a_cancel_that_races_with_completion_gets_a_true_answer(kiln):
     assert sorted(checkpoints(kiln)) == succeeded
 
 
+@pytest.mark.parametrize(("published", "served"), [(True, "team/model"), (False, ".")])
+def test_a_job_names_its_repository_only_if_it_published_even_when_cancelled(kiln, published, served):
+    job_id, worker = kiln.submit(publish={"repo": "team/model"}), kiln.add_worker("verify", can_publish=True)
+    kiln.work("quantize")
+    lease = kiln.claim(worker)
+    kiln.client.post(f"/v1/jobs/{job_id}/cancel")
+    kiln.finish(worker, lease, reports={"publication": {"url": "hub/team/model", "commit": "0"}} if published else {})
+    job = kiln.job(job_id)
+    assert (job["status"], bool(job["reports"].get("publication"))) == ("cancelled", published)
+    assert job["serve_command"].startswith(f"vllm serve {served} ")
+
+
 def test_a_cancelled_job_whose_worker_vanished_still_ends(kiln):
     job_id = kiln.submit()
     lease = kiln.claim(kiln.add_worker("quantize"))

@@ -116,7 +116,7 @@ def versions(by_package: dict[str, str]) -> str:
 
 def _as_tested(verification: Verification | None) -> str:
     if verification is None or verification.engine != "vllm":
-        return "This command has not been run."
+        return "This command has not been verified in vLLM."
     by_reason: defaultdict[str, list[Difference]] = defaultdict(list)
     for difference in verification.differences:
         by_reason[difference.reason].append(difference)

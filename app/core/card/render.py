@@ -64,7 +64,7 @@ def _verdict(audit: AuditReport | None, verification: Verification | None, error
         cause = f" {text(error.message)} {text(error.hint)} ({code(error.code)})" if error else ""
         return "failed", f"**FAILED.** {opening}{cause}"
     if verification is None:
-        return "not-verified", "**NOT VERIFIED.** This checkpoint has not been run or compared with the original."
+        return "not-verified", "**NOT VERIFIED.** This checkpoint has not been compared with the original."
     engine = "vLLM" if verification.engine == "vllm" else "transformers"
     statement = f"**Verified in {engine} {text(verification.engine_version)}** on "
     statement += f"{text(verification.gpu) if verification.gpu else 'a CPU'} ({text(verification.verified)})"
