@@ -113,10 +113,10 @@ def test_prose_is_not_taken_for_a_table_or_json(write, prose):
     assert list(DatasetFile(write("a.txt", prose.replace("\n", "\r\n\r\n")))) == prose.split("\n")
 
 
-@pytest.mark.parametrize("first", [("A subject that runs on and on", "ok"), ("Good", "")])
+@pytest.mark.parametrize("first", [("A nickname that runs on and on", "ok"), ("Good", "")])
 def test_the_text_column_is_not_chosen_by_one_odd_row(write, first):
-    rows = [first, *(("Re: hi", text) for text in TEXTS)]
-    assert list(DatasetFile(write("a.csv", table(["subject", "message"], rows))))[-4:] == TEXTS
+    rows = [first, *(("potter", text) for text in TEXTS)]
+    assert list(DatasetFile(write("a.csv", table(["user", "message"], rows))))[-4:] == TEXTS
 
 
 @pytest.mark.parametrize("header", [["prompt"], ["id", "review"]])
