@@ -94,6 +94,14 @@ def test_qep_excuses_neither_down_proj_nor_experts(declared, meta):
     assert (case.blamed(), case.codes()[1]) == (spared, {"weights_doubtful"})
 
 
+@pytest.mark.parametrize("factor", [2, 10, 100, 0.1])
+@pytest.mark.parametrize("meta", [{}, DEFAULT])
+def test_one_wrong_scale_is_found_in_a_row_of_only_two_groups(declared, meta, factor):
+    case = declared(meta)
+    case[f"{UP}.scales"][1, 5] *= factor
+    assert case.blamed() == {UP}
+
+
 def test_what_is_doubtful_in_one_module_is_an_error_in_most(declared):
     case = declared(DEFAULT)
     for name in [name for name in case.checkpoint.tensors if name.endswith(".scales") and "down_proj" not in name]:

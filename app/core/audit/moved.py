@@ -60,6 +60,11 @@ def _capped(values: Array) -> Array:
     return np.asarray(values.clip(-caps, caps), np.float64)
 
 
+def _middle(values: Array) -> Array:
+    """The lower median of each row, which of two groups is the sound one. Sorting is faster than `np.median`."""
+    return np.sort(values)[..., (values.shape[-1] - 1) // 2]
+
+
 class MovedInspector(Inspector):
     def __init__(self, decoder: Decoder, meter: Meter, alpha: float) -> None:
         super().__init__(decoder)
@@ -163,7 +168,7 @@ class MovedInspector(Inspector):
         if not suspect.any():
             return
         squared_steps = sums.steps[:, None] ** 2
-        usual = np.maximum(np.median(errors / squared_steps, axis=0) * squared_steps, np.median(errors, 1)[:, None])
+        usual = np.maximum(_middle((errors / squared_steps).T) * squared_steps, _middle(errors)[:, None])
         size = self._decoder.group_size
         for index in _worst(suspect & (errors > 3 * usual), errors / usual):
             row, group = divmod(index, self._decoder.groups)
@@ -176,7 +181,7 @@ class MovedInspector(Inspector):
     def _second_look(self, source: Array, decoded: Array, trust_unrelated: bool) -> bool | None:
         """True: damaged. False: doubtful. None: the bulk of the weights follows the source's, or cannot tell."""
         starts = np.arange(0, len(source), self._decoder.group_size)
-        step = np.median(np.maximum.reduceat(np.abs(source), starts)) / self._grid.steps
+        step = _middle(np.maximum.reduceat(np.abs(source), starts)) / self._grid.steps
         bulk, decoded_bulk = _capped(source), _capped(decoded)
         size = np.linalg.norm(bulk)
         if size < max(step, SMALLEST_STEP) * len(source) ** 0.5:
