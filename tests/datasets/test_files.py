@@ -125,6 +125,10 @@ def test_a_title_is_not_taken_for_an_unusual_header(write, header):
     assert list(DatasetFile(write("a.csv", "Customer reviews, March 2026\n" + table(header, rows)))) == TEXTS
 
 
+def test_a_quoted_column_is_not_taken_for_json_strings(write):
+    assert list(DatasetFile(write("a.csv", '"prompt"\n"Why?"\n"How?"\n'))) == ["Why?", "How?"]
+
+
 def test_unquoted_tsv_keeps_its_quotes(write):
     assert list(DatasetFile(write("a.tsv", 'id\ttext\n1\t"Wait," she said.\n'))) == ['"Wait," she said.']
 

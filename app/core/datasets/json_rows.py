@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from app.core.datasets.limits import MAX_ROW_CHARACTERS, dataset_error, row_too_large
-from app.core.datasets.rows import Row, names_known_columns
+from app.core.datasets.rows import Row, names_a_sample, names_known_columns
 from app.core.datasets.samples import is_message
 from app.core.encoding import FENCE
 from app.core.errors import QuantkilnError
@@ -24,7 +24,7 @@ def looks_like_json(head: str, named_json: bool) -> bool:
     lines = [line.strip() for line in head[_skip(head, 0) :].split("\n")[:8] if line.strip()]
     if _OPENING.match(head, _skip(head, 0)):
         return True
-    if not lines or names_known_columns([lines[0].strip('"')], None):
+    if not lines or names_a_sample(lines[0].strip('"')):
         return False
     if all(_STRING_LINE.fullmatch(line) or FENCE.fullmatch(line) for line in lines):
         return True
