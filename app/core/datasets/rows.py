@@ -58,7 +58,7 @@ def names_known_columns(names: Iterable[str], column: str | None) -> bool:
 
 
 def names_a_sample(name: str) -> bool:
-    """Whether a column of this name holds a sample, or a part of one. Without an answer, `user` is only who wrote it."""
+    """Whether such a column holds a sample, or part of one. Without an answer, `user` is only who wrote it."""
     return plain_name(name) in {*_CHAT_COLUMNS, *_PROMPT_COLUMNS, *_RESPONSE_COLUMNS, *_TEXT_COLUMNS} - {"user"}
 
 
