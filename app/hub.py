@@ -9,7 +9,7 @@ from pathlib import Path
 from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
 from app.core.model.files import CONFIG_FILE, ModelFiles, read_model
-from app.core.model.folder import fingerprint_of, folder_reader, read_folder, real_files
+from app.core.model.folder import fingerprint_of, folder_reader, read_folder, reading, real_files
 from app.core.model.located import LocatedModel, license_in_card, license_of, template_text
 from app.core.plan.types import ModelRef
 from app.core.spec.recipe import Calibration
@@ -74,10 +74,11 @@ def _locate_folder(folder: Path, revision: str | None, roots: Sequence[Path] | N
         raise QuantkilnError("revision_not_found", message, "Remove `revision`, or name a Hub model.", "revision")
     files = read_folder(folder, roots)
     read_start = folder_reader(folder, roots)
-    stated = license_in_card(read_start) if "README.md" in files.sizes else None
-    fingerprint = fingerprint_of(real_files(folder, files, roots))
-    ref = ModelRef(id=str(folder), fingerprint=fingerprint, license=stated)
-    return LocatedModel(ref, files, template_text(files, read_start))
+    with reading(folder):
+        stated = license_in_card(read_start) if "README.md" in files.sizes else None
+        fingerprint = fingerprint_of(real_files(folder, files, roots))
+        template = template_text(files, read_start)
+    return LocatedModel(ModelRef(id=str(folder), fingerprint=fingerprint, license=stated), files, template)
 
 
 def _locate_on_hub(repo: str, revision: str | None, token: str | None) -> LocatedModel:

@@ -65,3 +65,20 @@ def test_the_licence_comes_from_the_card_and_the_fingerprint_follows_the_files(t
     after = locate(tmp_path).ref
     assert (before.license, after.license) == (None, "mit")
     assert before.fingerprint != after.fingerprint
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "chat_template.jinja"])
+def test_a_file_that_may_not_be_read_is_a_named_error(tmp_path, monkeypatch, name):
+    shaped_model(tmp_path)
+    (tmp_path / name).touch()
+    real_open = os.open
+
+    def guarded_open(path, *flags, **options):  # Permissions do not bind root.
+        if path == name:
+            raise PermissionError(13, "Permission denied")
+        return real_open(path, *flags, **options)
+
+    monkeypatch.setattr(os, "open", guarded_open)
+    with pytest.raises(QuantkilnError, match="Permission denied") as caught:
+        locate(tmp_path)
+    assert caught.value.problem.code == "model_unreadable"

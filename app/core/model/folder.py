@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from app.core.errors import QuantkilnError
@@ -14,7 +15,7 @@ def read_folder(folder: Path, roots: Sequence[Path] | None = None) -> ModelFiles
     """Read a folder's config and headers. With `roots`, the folder and all that it links to must lie under them."""
     if roots is not None:
         real_path(folder, roots, "model")
-    try:
+    with reading(folder):
         if not folder.is_dir():
             hint = "Give the absolute path of the folder that holds config.json, or a Hub id."
             raise QuantkilnError("model_not_found", f"{folder} is not a folder.", hint, "model")
@@ -24,6 +25,13 @@ def read_folder(folder: Path, roots: Sequence[Path] | None = None) -> ModelFiles
                 real_path(path, roots, "model")
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         return read_model(str(folder), sizes, folder_reader(folder, roots))
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Turns a failure to read any of a model's files into a named error."""
+    try:
+        yield
     except OSError as error:
         message = f"{folder} cannot be read: {error.strerror}."
         raise QuantkilnError("model_unreadable", message, "Check the path and its permissions.", "model") from None
