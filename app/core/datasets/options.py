@@ -2,6 +2,7 @@
 
 import math
 
+from app.core.datasets.limits import dataset_error
 from app.core.errors import QuantkilnError
 from app.core.spec.proof import Verify
 from app.core.spec.recipe import BUILTIN_DATASET, Calibration
@@ -23,6 +24,14 @@ def least_dataset_tokens(calibration: Calibration, verify: Verify | None, widest
         return calibrated
     with_held_out = min(calibrated + verify.samples * verify.max_length, calibrated / (1 - MAX_HELD_OUT_SHARE))
     return round(max(with_held_out, MIN_HELD_OUT_SAMPLES * verify.max_length / MAX_HELD_OUT_SHARE))
+
+
+def no_chat_template() -> QuantkilnError:
+    return dataset_error(
+        "no_chat_template",
+        "The data set holds chats, and the model has no chat template to render them with.",
+        "Use a data set of plain text, or name a column of text in `calibration.column`.",
+    )
 
 
 def refuse_unused_fields(calibration: Calibration, is_file: bool) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from app.core.datasets.options import least_dataset_tokens
+from app.core.datasets.options import least_dataset_tokens, no_chat_template
 from app.core.model.anatomy import Linear, Role
 from app.core.plan.backends import backend_obstacles
 from app.core.plan.draft import Draft, fitting_group_size
@@ -112,9 +112,7 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
 
 def check_template(spec: Spec, template: str, calibration_has_chats: bool, findings: Findings) -> None:
     if calibration_has_chats and not template:
-        message = "The data set holds chats, and the model has no chat template to render them with."
-        hint = "Use a data set of plain text, or name a column of text in calibration.column."
-        findings.refuse("no_chat_template", "calibration.dataset", message, hint)
+        findings.problems.append(no_chat_template().problem)
     for index, mode in enumerate(spec.evaluate.modes if spec.evaluate else ()):
         # Not a refusal: vLLM's parsers and some tokenizers read these too.
         if unread := [name for name in mode.chat_template_kwargs if not re.search(rf"\b{re.escape(name)}\b", template)]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from app.core.datasets.limits import dataset_error
+from app.core.datasets.options import no_chat_template
 from app.core.datasets.samples import Chat, Sample
 from app.core.errors import QuantkilnError
 
@@ -30,11 +31,7 @@ class Encoder:
 
     def _render(self, chat: Chat) -> str:
         if not self._tokenizer.chat_template:
-            raise dataset_error(
-                "no_chat_template",
-                "The data set holds chats, and the model has no chat template to render them with.",
-                "Use a data set of plain text, or name a column of text in `calibration.column`.",
-            )
+            raise no_chat_template()
         try:
             return self._apply_template(chat.messages, chat.tools)
         except Exception as error:  # A template may raise anything.
