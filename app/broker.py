@@ -58,7 +58,7 @@ class Broker:
         self._lock = threading.Lock()
 
     def prepare(self, worker_id: str) -> None:
-        """Before a worker registers: on SQLite, kombu 5.7 crashes when two processes create a table at once."""
+        """Call this first. On SQLite, kombu 5.7 crashes when two processes create a table at once."""
         if self._url.startswith(_SQLITE):
             with Path(f"{self._url.removeprefix(_SQLITE)}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

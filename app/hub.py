@@ -10,8 +10,7 @@ from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
 from app.core.model.files import CONFIG_FILE, ModelFiles, read_model
 from app.core.model.folder import fingerprint_of, folder_reader, read_folder, reading, real_files
-from app.core.model.located import LocatedModel, license_in_card, license_of, template_text
-from app.core.plan.types import ModelRef
+from app.core.model.located import LocatedModel, ModelRef, license_in_card, license_of, template_text
 from app.core.spec.recipe import Calibration
 from app.core.webhooks import is_documentation
 

@@ -17,7 +17,7 @@ Networks = Sequence[IPv4Network | IPv6Network]
 MAX_REPLY_BYTES = 2048
 NOT_ALLOWED = "target_not_allowed"
 
-_CONNECT_SECONDS = 5  # For each address, so that a dead one leaves time for the next.
+_CONNECT_SECONDS = 5  # Each address gets this long, so that a dead one leaves time for the next.
 _HOST = re.compile(rb"[\w.:-]+")
 _NAT64 = IPv6Network("64:ff9b::/96")
 

@@ -1,8 +1,8 @@
-"""The stream backend against the libraries, on one card, from the source's files to the saved checkpoint.
+"""The stream backend against the libraries, on one GPU, from the source's files to the saved checkpoint.
 
     python -m benchmarks.backends WORK_FOLDER [--only TEXT]... [--profile]
 
-Every run has its own process. They all start cold together, then take the card in turn for a warm, timed run.
+Every run has its own process. They all start cold together, then take the GPU in turn for a warm, timed run.
 The `full` runs need 100 GB under WORK_FOLDER, or under --models for the sources, which is best in memory.
 """
 

@@ -38,10 +38,9 @@ def main() -> None:
 
     import torch
     import transformers
-    from safetensors.torch import load_file
 
     from benchmarks.harness import build, prepare
-    from workers.steps.quantize.stream.integer_formats import IntegerFormat
+    from workers.steps.verify.dequantize import dequantize
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -65,11 +64,9 @@ def main() -> None:
             spec = {"model": options.model, "backend": options.backend, "method": method}
             context = prepare(spec, calibration.numpy(), Path(folder))
             seconds = build(context, batch_size=min(16, len(calibration)))
-            saved = load_file(context.workspace.checkpoint / "model.safetensors", device=device)
-        stored = IntegerFormat(context.plan.output.format, bits=4)
-        for name, module in model.model.named_modules(prefix="model"):
-            if isinstance(module, torch.nn.Linear):
-                module.weight.data.copy_(stored.unpack(saved, name, module.weight.device))
+            (plain := Path(folder, "plain")).mkdir()
+            dequantize(context.workspace.checkpoint, context.plan, plain)
+            model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).to(device)
         report(backend=options.backend, **method, seconds=round(seconds, 1))
     os._exit(0)
 

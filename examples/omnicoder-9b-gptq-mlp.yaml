@@ -1,5 +1,5 @@
 # A vision-language model with GPTQ on its MLPs only. Attention, the vision tower and MTP stay in BF16.
-# After raydelossantos/OmniCoder-9B-GPTQ-Int4, served there on four 12 GB cards.
+# After raydelossantos/OmniCoder-9B-GPTQ-Int4, served there on four 12 GB GPUs.
 # Its command also has --trust-remote-code. transformers and vLLM now know this class, so that is left off.
 model: Tesslate/OmniCoder-9B
 method: {type: gptq, bits: 4, group_size: 128}

@@ -38,7 +38,7 @@ def delete_artifact(_: Writer, service: ServiceDep, artifact_id: str) -> None:
 
 @router.get("/manifest", response_class=PlainTextResponse)
 def get_manifest(_: Reader, service: ServiceDep, artifact_id: str) -> str:
-    """For `sha256sum --check`."""
+    """The digests, in the form that `sha256sum --check` reads."""
     return "".join(f"{entry.sha256}  {entry.path}\n" for entry in artifacts.open_download(service, artifact_id).files)
 
 

@@ -15,7 +15,7 @@ _SPEC_SCHEMA = {"schema": {"$ref": "#/components/schemas/Spec"}}
 SPEC_BODY: dict[str, Any] = {
     "requestBody": {"required": True, "description": "YAML is read too.", "content": {"application/json": _SPEC_SCHEMA}}
 }
-"""For the `openapi_extra` of a route that takes a `SpecBody`."""
+"""Describe the body for the `openapi_extra` of a route that takes a `SpecBody`."""
 
 MAX_BODY_BYTES = 2**20
 

@@ -25,6 +25,6 @@ def json_body(model: type[Model]) -> Callable[[Request], Awaitable[Model]]:
 
 
 def json_body_docs(model: type[BaseModel]) -> dict[str, Any]:
-    """For the route's `openapi_extra`. Name the model in `app.api.openapi` too."""
+    """Describe the body for the route's `openapi_extra`. Name the model in `app.api.openapi` too."""
     schema = {"$ref": f"#/components/schemas/{model.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

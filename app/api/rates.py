@@ -4,7 +4,7 @@ from fastapi import Request
 
 
 def limit_key(request: Request, key_id: str) -> None:
-    request.state.key_id = key_id  # For the log.
+    request.state.key_id = key_id  # The access log reads this.
     _admit(request, key_id)
 
 

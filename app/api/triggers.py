@@ -50,7 +50,7 @@ def list_triggers(_: Reader, service: ServiceDep, after: After = None, limit: Li
 
 @router.get("/{trigger_id}", responses=_NOT_FOUND)
 def get_trigger(_: Reader, service: ServiceDep, trigger_id: str) -> Trigger:
-    """Without its secret."""
+    """The trigger, without its secret."""
     with service.db.read() as session:
         return triggers.show_trigger(session, trigger_id)
 

@@ -37,7 +37,7 @@ def list_webhook_endpoints(_: Reader, service: ServiceDep, after: After = None, 
 
 @router.get("/{endpoint_id}", responses=_NOT_FOUND)
 def get_webhook_endpoint(_: Reader, service: ServiceDep, endpoint_id: str) -> Endpoint:
-    """Without its secret."""
+    """The endpoint, without its secret."""
     with service.db.read() as session:
         return endpoints.show_endpoint(session, endpoint_id)
 

@@ -4,14 +4,11 @@ from rich.table import Table
 
 from app.cli.output import facts_table, print_problems, stdout
 from app.core.plan.types import Plan
-from app.core.spec import Gptq
 from app.core.text import format_bytes
 
 
 def describe_recipe(plan: Plan) -> str:
-    method = plan.method
-    name = f"GPTQ {method.bits}-bit, groups of {method.group_size}" if isinstance(method, Gptq) else "NVFP4 W4A4"
-    return f"{name}{' with QEP' * getattr(method, 'qep', False)}, through {plan.backend}, saved as {plan.save_format}"
+    return f"{plan.assignment.label}, through {plan.backend}, saved as {plan.save_format}"
 
 
 def print_plan(plan: Plan) -> None:
@@ -30,7 +27,7 @@ def print_plan(plan: Plan) -> None:
         facts.add_row("Tensor parallel", ", ".join(map(str, plan.tensor_parallel_sizes)) or "none")
         if serving := plan.serving:
             fits = ", ".join(f"{fit.cards} x {fit.memory_gib:g} GiB" for fit in serving.cards if fit.cards)
-            facts.add_row("Serves on", f"{fits or 'no listed card'}, at {serving.max_model_len:,} tokens")
+            facts.add_row("Serves on", f"{fits or 'no listed GPU'}, at {serving.max_model_len:,} tokens")
         stdout.print(facts, "", _module_table(plan), "", sep="\n")
     print_problems(plan.warnings, "warning", stdout)
     print_problems(plan.problems, "error", stdout)

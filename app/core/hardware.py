@@ -1,8 +1,15 @@
-"""What a worker reports about its machine."""
+"""Kinds of GPU, and what a worker reports about its machine."""
 
 from enum import StrEnum
 
 from pydantic import BaseModel
+
+# Each of NVIDIA's generations, with the compute capability at which it starts.
+GENERATIONS = {"Volta": 7.0, "Turing": 7.5, "Ampere": 8.0, "Ada": 8.9, "Hopper": 9.0, "Blackwell": 10.0}
+
+
+def generation_of(capability: float) -> str:
+    return next((name for name, start in reversed(GENERATIONS.items()) if capability >= start), "Pascal or older")
 
 
 class Stage(StrEnum):
@@ -26,7 +33,7 @@ class WorkerFacts(BaseModel):
     gpus: list[Gpu] = []
     ram_bytes: int
     disk_bytes: int
-    # By distribution name. "vllm" and "vllm:transformers" describe vLLM's own environment.
+    # The keys are distribution names. "vllm" and "vllm:transformers" describe vLLM's own environment.
     versions: dict[str, str] = {}
     sandbox: bool = False
     can_publish: bool = False

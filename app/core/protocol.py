@@ -6,22 +6,20 @@ and writes `result.json` last. Libraries flood standard output, so that goes to 
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from app.core.errors import Problem
 from app.core.hardware import Gpu
 from app.core.plan.types import AcceptedPlan
+from app.core.reports import StoredReports
 from app.core.spec import Spec
 
 REQUEST_FILE = "request.json"
 EVENTS_FILE = "events.jsonl"
 RESULT_FILE = "result.json"
 LOG_FILE = "log.txt"
-
-Reports = dict[str, dict[str, Any]]
-"""A job's reports by name: `calibration`, `quantization`, `audit`, `verification`, `benchmark`, ..."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Workspace:
 
     @property
     def wrapper(self) -> Path:
-        """Likewise for `wrapper_from`."""
+        """The folder of the `wrapper_from` model, made in the same way."""
         return self.root / "wrapper"
 
     @property
@@ -75,7 +73,7 @@ class StepRequest(BaseModel):
     dataset_file: Path | None = None  # The calibration file on this machine, when the spec names an upload or a path.
     resume_folder: Path | None = None  # Outlives a failed attempt at this build. On the workspace's file system.
     vllm: list[str] | None = None  # The command that `serve` is appended to.
-    reports: Reports = {}  # From the job's earlier steps.
+    reports: StoredReports = {}  # These come from the job's earlier steps.
 
 
 class StepEvent(BaseModel):
@@ -87,5 +85,5 @@ class StepEvent(BaseModel):
 
 
 class StepResult(BaseModel):
-    reports: Reports = {}  # Kept even when the step fails.
+    reports: StoredReports = {}  # They are kept even when the step fails.
     error: Problem | None = None

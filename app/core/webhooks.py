@@ -44,7 +44,7 @@ class EventType(StrEnum):
 
 
 def new_secret() -> str:
-    """In the form that Standard Webhooks' libraries take."""
+    """A secret in the form that Standard Webhooks' libraries take."""
     return SECRET_PREFIX + base64.b64encode(secrets.token_bytes(33)).decode()
 
 

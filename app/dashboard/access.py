@@ -45,7 +45,7 @@ ServiceDep = Annotated[Service, Depends(_service)]
 
 def limit_rate(request: Request, service: Service, key: ApiKey | None) -> None:
     """A session shares its key's limits. Without one, the address has them."""
-    request.state.key_id = key and key.id  # For the log.
+    request.state.key_id = key and key.id  # The access log reads this.
     service.rates.admit(key.id if key else request.client.host if request.client else "", request.method)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from app.core.proof.evaluation import SUITE_TITLES
 from app.core.text import format_bytes
-from app.dashboard.formats import duration, number, scheme
+from app.dashboard.formats import duration, number
 from app.dashboard.results import Results
 
 NOT_MEASURED = "not measured"
@@ -50,7 +50,7 @@ def _recipe(build: Results) -> dict[str, str | None]:
     plan, data = build.job.plan, build.calibration or build.job.spec.calibration
     return {
         "Model": plan.source.id,
-        "Method": scheme(plan.method),
+        "Method": plan.assignment.label,
         "Backend": plan.backend,
         "Quantized": f"{plan.modules.quantized:,} modules, {plan.modules.parameter_share:.1%} of parameters",
         "Calibration": f"{data.samples:,} x {data.max_length:,} tokens of {data.dataset}",
@@ -60,7 +60,7 @@ def _recipe(build: Results) -> dict[str, str | None]:
 
 def _result(build: Results) -> dict[str, str | None]:
     size, audit = build.size, build.audit
-    seconds = build.job.reports.get("quantization", {}).get("seconds")
+    seconds = build.quantization.seconds if build.quantization else None
     return {
         "Weights": f"{format_bytes(size)}, {size / build.job.plan.source.bytes:.0%} of the original" if size else None,
         "Time to quantize": duration(seconds) if seconds else None,

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from app.core.backends import Backend
 from app.core.proof.evaluation import SUITE_TITLES
 from app.core.spec.proof import WorkloadName
-from app.core.spec.recipe import Backend, SaveFormat
+from app.core.spec.recipe import SaveFormat
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ GROUPS = [
     Group("Serving", "Where it will run. This shapes the serve command.", [
         Field("serve.max_model_len", "Context length", unset="auto"),
         Field("serve.tensor_parallel_size", "Tensor parallel"),
-        Field("serve.gpu_memory_gib", "GiB a card", unset="any"),
+        Field("serve.gpu_memory_gib", "GiB a GPU", unset="any"),
         Field("serve.dtype", "Data type", "choice", options=_named("auto", "float16", "bfloat16")),
         Field("serve.vllm_version", "vLLM version", "text", unset="the workers'"),
     ]),

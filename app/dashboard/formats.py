@@ -12,7 +12,6 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 
 from app.core.spec import Spec
-from app.core.spec.recipe import Method
 from app.core.text import format_bytes
 from app.db.base import utcnow
 
@@ -50,14 +49,6 @@ def model_name(model: str) -> str:
     if len(parts) > 2 and parts[-2] == "snapshots":
         return parts[-3].rpartition("--")[2]
     return parts[-1] if parts else model
-
-
-def scheme(method: Method) -> str:
-    if method.type == "nvfp4":
-        return "NVFP4"
-    return (
-        f"GPTQ {method.bits}-bit{f' g{method.group_size}' if method.group_size else ''}{' QEP' if method.qep else ''}"
-    )
 
 
 def spec_fields(spec: Spec) -> dict[str, Any]:
@@ -115,7 +106,7 @@ def relative(moment: datetime) -> str:
 
 
 _FORMATS: list[Callable[..., object]] = [
-    prose, markdown, terminal_text, model_name, scheme, spec_fields, as_yaml, as_json, compact, number, percent,
+    prose, markdown, terminal_text, model_name, spec_fields, as_yaml, as_json, compact, number, percent,
     duration, elapsed, relative,
 ]  # fmt: skip
 FILTERS = {function.__name__: function for function in _FORMATS} | {"bytes": format_bytes}

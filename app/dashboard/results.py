@@ -2,20 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Literal
 
-from pydantic import BaseModel
-
-from app.core.audit.report import AuditReport
-from app.core.datasets.report import CalibrationReport
-from app.core.proof.benchmark import BenchmarkReport, BenchmarkRow
-from app.core.proof.evaluation import EvaluationReport
+from app.core.proof.benchmark import BenchmarkRow
 from app.core.proof.verification import Verification
-from app.core.spec.publish import Publication
+from app.core.reports import Reports
 from app.core.states import JobStatus
 from app.services.views import Job, JobStage
 
-_Report = TypeVar("_Report", bound=BaseModel)
 _FULL_ARITHMETIC = ("W4A16", "W8A16", "W4A4")
 
 
@@ -32,34 +26,14 @@ class Standing:
 class Results:
     def __init__(self, job: Job) -> None:
         self.job = job
-
-    @cached_property
-    def audit(self) -> AuditReport | None:
-        return self._read("audit", AuditReport)
-
-    @cached_property
-    def verification(self) -> Verification | None:
-        return self._read("verification", Verification)
-
-    @cached_property
-    def benchmark(self) -> BenchmarkReport | None:
-        return self._read("benchmark", BenchmarkReport)
-
-    @cached_property
-    def evaluation(self) -> EvaluationReport | None:
-        return self._read("evaluation", EvaluationReport)
-
-    @cached_property
-    def calibration(self) -> CalibrationReport | None:
-        return self._read("calibration", CalibrationReport)
-
-    @cached_property
-    def publication(self) -> Publication | None:
-        return self._read("publication", Publication)
+        reports = Reports.model_validate(job.reports)
+        self.quantization = reports.quantization
+        self.calibration, self.audit, self.verification = reports.calibration, reports.audit, reports.verification
+        self.benchmark, self.evaluation, self.publication = reports.benchmark, reports.evaluation, reports.publication
 
     @property
     def size(self) -> int | None:
-        """Of the weights, as stored."""
+        """The bytes of the checkpoint's weight files."""
         files = self.job.artifact.files if self.job.artifact else []
         return sum(file.size for file in files if file.path.endswith(".safetensors")) or None
 
@@ -91,9 +65,6 @@ class Results:
         stage = self.running_stage
         where = f"The {stage.name} stage is running on {stage.worker}" if stage else "Running"
         return Standing("active", "Running", where, "Nothing is verified until the job ends.")
-
-    def _read(self, name: str, model: type[_Report]) -> _Report | None:
-        return model.model_validate(self.job.reports[name]) if name in self.job.reports else None
 
 
 def _trust(report: Verification | None) -> Standing:

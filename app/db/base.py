@@ -56,7 +56,7 @@ class Base(DeclarativeBase):
             "ck": "ck_%(table_name)s_%(constraint_name)s",
         }
     )
-    type_annotation_map = {  # noqa: RUF012
+    type_annotation_map = {
         str: SafeText,
         int: BigInteger,
         datetime: UtcDateTime,

@@ -76,7 +76,7 @@ class StageRun(Base):
     worker_name: Mapped[str | None]
     gpus: Mapped[list[str]] = mapped_column(default=list)
     lease_expires_at: Mapped[datetime | None]
-    checkpoint_id: Mapped[str | None]  # Where a quantize attempt uploads to.
+    checkpoint_id: Mapped[str | None]  # A quantize attempt uploads to this folder.
     steps: Mapped[list[Json]] = mapped_column(default=list)
     progress: Mapped[Json | None]
     log_length: Mapped[int] = mapped_column(default=0)

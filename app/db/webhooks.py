@@ -15,7 +15,7 @@ class Trigger(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
     kind: Mapped[TriggerKind]
-    secret: Mapped[str]  # Not hashed: checking an HMAC takes the secret itself.
+    secret: Mapped[str]  # It is not hashed, as checking an HMAC takes the secret itself.
     ref: Mapped[str | None]
     revision_from_ref: Mapped[bool]
     spec: Mapped[Json]
@@ -52,7 +52,7 @@ class Firing(Base):
     job_id: Mapped[str | None]  # No foreign key: the record may outlive the job.
     inputs_digest: Mapped[str | None]  # Equal for firings whose jobs would do the same work.
     tries: Mapped[int]
-    next_attempt_at: Mapped[datetime | None]  # Also the end of a claim.
+    next_attempt_at: Mapped[datetime | None]  # A claim ends then too.
     created_at: Mapped[datetime] = mapped_column(default=utcnow)
     finished_at: Mapped[datetime | None]
 
@@ -85,6 +85,6 @@ class Delivery(Base):
     attempts: Mapped[list[Json]] = mapped_column(default=list)
     failures: Mapped[int] = mapped_column(default=0)  # Since it was last queued: its place in the back-off.
     claim: Mapped[int] = mapped_column(default=0)  # Fences the result of a sender that was overtaken.
-    next_attempt_at: Mapped[datetime | None]  # Also the end of a claim.
+    next_attempt_at: Mapped[datetime | None]  # A claim ends then too.
     created_at: Mapped[datetime] = mapped_column(default=utcnow)
     finished_at: Mapped[datetime | None]

@@ -12,7 +12,8 @@ from app.core.hardware import Gpu, Stage
 from app.core.hub_errors import HUB_UNAVAILABLE
 from app.core.manifest import ManifestEntry
 from app.core.plan.types import AcceptedPlan
-from app.core.protocol import Reports, StepEvent
+from app.core.protocol import StepEvent
+from app.core.reports import StoredReports
 from app.core.spec import Spec
 from app.core.states import JobStatus, RunStatus
 from app.db.base import Json, new_id, utcnow
@@ -48,7 +49,7 @@ class Lease:
     stage: Stage
     spec: Spec
     plan: AcceptedPlan
-    reports: Reports
+    reports: StoredReports
     gpus: list[Gpu]
     build_key: str
     dataset_digest: str | None
@@ -68,7 +69,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Outcome:
-    reports: Reports
+    reports: StoredReports
     error: Problem | None = None
     stored: StoredFiles | None = None
     interrupted: bool = False
@@ -77,7 +78,7 @@ class Outcome:
 def claim(
     session: Session, worker: LiveWorker, reserve: Callable[[Candidate], list[Gpu] | None], seconds: float
 ) -> Lease | None:
-    """Take the next stage. `reserve` locks the cards that it needs, or returns None while they are in use."""
+    """Take the next stage. `reserve` locks the GPUs that it needs, or returns None while they are in use."""
     passed_over: list[int] = []
     while candidate := next_for(session, worker, passed_over):
         passed_over.append(candidate.run_id)
@@ -92,7 +93,7 @@ def claim(
         if may_reuse and (checkpoint := find_identical(session, job.build_key, [worker.facts.versions])):
             reuse_checkpoint(session, run, checkpoint)
             continue
-        # Nothing further back is tried, or a job that needs several cards would never find them free.
+        # Nothing further back is tried, or a job that needs several GPUs would never find them free.
         gpus = None if must_give_way(session, worker, candidate) else reserve(candidate)
         return None if gpus is None else _start(session, run, worker, candidate, gpus, seconds)
     return None

@@ -85,9 +85,9 @@ def _workers(session: Session) -> Iterator[Metric]:
     counts = Counter((worker.facts.pool, "busy" if worker.job_id else "idle") for worker in workers)
     pools = {labels: counts[labels] for labels in product(Stage, ("idle", "busy"))}
     yield _gauge("workers", "Workers that are alive.", ["pool", "status"], pools)
-    cards = {gpu.uuid for worker in workers for gpu in worker.facts.gpus}
-    busy = cards & {uuid for worker in workers for uuid in worker.busy_gpus}
-    yield _gauge("gpus", "Cards of those workers.", ["status"], {("idle",): len(cards - busy), ("busy",): len(busy)})
+    gpus = {gpu.uuid for worker in workers for gpu in worker.facts.gpus}
+    busy = gpus & {uuid for worker in workers for uuid in worker.busy_gpus}
+    yield _gauge("gpus", "GPUs of those workers.", ["status"], {("idle",): len(gpus - busy), ("busy",): len(busy)})
 
 
 def _recent(session: Session) -> Iterator[Metric]:

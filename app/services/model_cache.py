@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from app.core.plan.types import ModelRef
+from app.core.model.located import ModelRef
 
 _SUFFIX = ".quantkiln"
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Snapshot:
     cache: Path
-    repository: str  # As the cache spells it: `models--OWNER--NAME`.
+    repository: str  # The cache spells it as `models--OWNER--NAME`.
     commit: str
 
     @property

@@ -18,7 +18,7 @@ def build_key(spec: Spec, plan: AcceptedPlan, dataset_digest: str | None) -> str
     """A digest of all that decides the checkpoint and its evidence, but for the worker's versions."""
     recipe = {
         "models": [[model.id, model.fingerprint] for model in (plan.source, plan.wrapper) if model],
-        "resolved": plan.model_dump(mode="json", include={"method", "backend", "save_format"}),
+        "resolved": {"method": plan.method.identity(), "backend": plan.backend, "save_format": plan.save_format},
         "modules": spec.modules.model_dump(mode="json"),
         "calibration": spec.calibration.model_dump(mode="json", exclude={"dataset"}),
         "dataset": dataset_digest or spec.calibration.dataset,

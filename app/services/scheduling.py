@@ -39,7 +39,7 @@ class Candidate:
 
 
 def gpus_wanted(spec: Spec, worker: WorkerFacts) -> int:
-    """Of a worker that can hold the stage. With fewer cards than it could use, verifying tests a smaller layout."""
+    """Of a worker that can hold the stage. With fewer GPUs than it could use, verifying tests a smaller layout."""
     return min(gpus_needed(spec, worker.pool), len(worker.gpus))
 
 
@@ -70,9 +70,9 @@ def next_for(session: Session, worker: LiveWorker, passed_over: Sequence[int] = 
 
 
 def must_give_way(session: Session, worker: LiveWorker, candidate: Candidate) -> bool:
-    """Whether an idle worker on the same cards has work that comes first.
+    """Whether an idle worker on the same GPUs has work that comes first.
 
-    The worker that frees a card is the first to ask for it again, so without this one pool would starve the other.
+    The worker that frees a GPU is the first to ask for it again, so without this one pool would starve the other.
     """
     if not worker.facts.gpus:
         return False

@@ -1,15 +1,15 @@
 """Resources as the API, the dashboard and webhooks show them."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, GetPydanticSchema
 
 from app.core.errors import Problem
 from app.core.hardware import Stage, WorkerFacts
 from app.core.manifest import ManifestEntry
 from app.core.plan.types import AcceptedPlan
-from app.core.protocol import Reports
+from app.core.reports import Reports, StoredReports
 from app.core.spec import Spec
 from app.core.states import JobStatus, RunStatus, Verdict
 from app.db import models
@@ -18,6 +18,12 @@ from app.services.scheduling import QueueView
 from app.services.transitions import stages_of
 from app.services.view_base import View
 from app.services.workers import LiveWorker
+
+# Steps wrote these as `Reports`, which the schema shows. They are passed on unread, so that no report can hide its job.
+_ReportsAsStored = Annotated[
+    StoredReports,
+    GetPydanticSchema(get_pydantic_json_schema=lambda _, schema: schema(Reports.__pydantic_core_schema__)),
+]
 
 
 class Progress(View):
@@ -41,7 +47,7 @@ class JobStage(View):
     """How many times a worker has taken it."""
     worker: str | None = None
     gpus: list[str] = Field(default_factory=list)
-    """The UUIDs of the cards that it was given."""
+    """The UUIDs of the GPUs that it was given."""
     step: str | None = None
     """The step that is running, or that failed."""
     progress: Progress | None = None
@@ -74,8 +80,7 @@ class Job(View):
     plan: AcceptedPlan
     stages: list[JobStage]
     artifact: Artifact | None
-    reports: Reports
-    """By name: `audit`, `verification`, `benchmark`, `evaluation` and others. What did not run is absent."""
+    reports: _ReportsAsStored
     serve_command: str | None
     error: Problem | None
     retry_of: str | None

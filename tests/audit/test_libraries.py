@@ -8,10 +8,10 @@ from app.core.audit.decoder import Decoder
 from app.core.audit.findings import Findings
 from app.core.audit.modules import check_modules, read_quantization_config
 from app.core.audit.namespace import infer_naming
-from app.core.audit.reader import Reader
 from app.core.audit.run import audit
 from app.core.model.anatomy import dissect
 from app.core.model.folder import read_folder
+from app.core.model.weights import Weights
 from tests.audit.library_output import CASES, library_output
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def test_the_decoder_agrees_with_the_librarys_own(name):
     ledger = Accountant(infer_naming(dissect(read_folder(source)), saved, findings), saved, None, findings).account(
         False
     )
-    with Reader(checkpoint, saved.files) as reader:
+    with Weights(checkpoint, saved.files) as reader:
         packed = check_modules(ledger, read_quantization_config(reader, findings), findings)
         decoder = Decoder(next(item for item in packed if item.module.saved.name == module), reader)
         index = decoder.vector("g_idx")

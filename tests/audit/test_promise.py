@@ -6,7 +6,7 @@ import pytest
 
 from app.core.audit.promise import Promise
 from app.core.model.naming import Namespace
-from app.core.spec.recipe import Gptq, Nvfp4
+from app.core.spec import Gptq, Nvfp4
 from tests.audit.checkpoints import GROUP, bf16
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from app.core.audit.recipe import Recipe
-from app.core.spec.recipe import Gptq
+from app.core.spec import Gptq
 from tests.audit import test_weights as faults
 from tests.audit.checkpoints import GROUP, bf16, gptq_parts, pack, solve
 from tests.audit.test_promise import promise_of

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from app.core.families import FAMILIES
 from app.core.model.anatomy import dissect
 from app.core.model.dimensions import dimensions_of
-from app.core.model.families import FAMILIES
 from app.core.model.folder import read_folder
 from tests.support.shapes import shaped_model
 from tests.support.steps import plan_of

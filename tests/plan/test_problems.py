@@ -41,7 +41,7 @@ def worker(pool, cards=(), **facts):
         ({}, {"serve": {"max_model_len": 8192}}, "context_exceeded", "4096"),
         ({}, {"serve": {"tensor_parallel_size": 3}}, "invalid_tensor_parallel_size", "4 attention heads"),
         ({"inner": 384}, {"serve": {"tensor_parallel_size": 2}}, "invalid_tensor_parallel_size", "192 of down_proj"),
-        ({}, {"serve": {"gpu_memory_gib": 1}}, "does_not_fit", "larger cards"),
+        ({}, {"serve": {"gpu_memory_gib": 1}}, "does_not_fit", "larger GPUs"),
         ({}, {"method": "nvfp4", "backend": "gptqmodel"}, "backend_mismatch", "NVFP4"),
         ({}, {"method": "nvfp4", "gpus": 2}, "gpus_unused", "one GPU"),
         ({"config": {"num_hidden_layers": 3}}, {}, "missing_weights", "layer 2"),

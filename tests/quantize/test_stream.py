@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from app.core.model.families import FAMILIES
+from app.core.families import FAMILIES
+from app.core.model.weights import Weights
 from app.core.protocol import EVENTS_FILE
 from tests.support.steps import tensor_bytes
 from tests.support.tiny_models import tiny_model
@@ -25,6 +26,15 @@ def final_hidden_states(folder, tokens, weights=None):
         return model, model.model(torch.from_numpy(tokens)).last_hidden_state
 
 
+def unpacked(method, saved, module):
+    import torch
+
+    from workers.steps.quantize.stream.codecs import codec_for
+
+    parts = {name.rpartition(".")[2]: value[None] for name, value in saved.items() if name.startswith(f"{module}.")}
+    return codec_for(method.treatment().scheme, torch.bfloat16).unpack(parts)[0]
+
+
 @pytest.mark.parametrize("model_type", STREAMED)
 def test_layer_by_layer_equals_the_whole_model(prepared, model_type):
     import torch
@@ -39,13 +49,13 @@ def test_layer_by_layer_equals_the_whole_model(prepared, model_type):
     task = prepare_task(prepared(folder))
     assert task.context.plan.backend == "stream"
     tokens = task.tokens[:3]
-    with torch.inference_mode():
-        decoder, hidden = Decoder(task), Activations(task.device, on_device=True)
+    with torch.inference_mode(), Weights(folder, task.contents.source.files) as weights:
+        decoder, hidden = Decoder(task, weights), Activations(task.device, on_device=True)
         hidden[0] = decoder.embed(tokens)
         decoder.drop_embeddings()
         for index in range(task.context.plan.source.layers):
             with decoder.loaded(index, decoder.read_layer(index)) as layer:
-                passes = Passes(layer.module, layer.arguments, hidden)
+                passes = Passes(layer, hidden)
                 passes.keep_attention()
                 passes.inputs_of("mlp", 0)
                 passes.propagate()
@@ -79,8 +89,6 @@ def test_gptq_is_closer_to_the_original_than_rounding(built, method):
     import torch
     from safetensors.torch import load_file
 
-    from workers.steps.quantize.stream.integer_formats import IntegerFormat
-
     folder = tiny_model("llama")
     context = built(folder, method=method)
     plan, saved = context.plan, load_file(context.workspace.checkpoint / "model.safetensors")
@@ -90,7 +98,7 @@ def test_gptq_is_closer_to_the_original_than_rounding(built, method):
     for name, weight in model.state_dict().items():
         if name.endswith("_proj.weight"):
             module = name.removesuffix(".weight")
-            solved[name] = IntegerFormat(plan.output.format, plan.method.bits).unpack(saved, module, weight.device)
+            solved[name] = unpacked(plan.method, saved, module)
             groups = weight.unflatten(1, (-1, plan.method.group_size))
             scales = groups.abs().amax(-1, keepdim=True) / (limit - 0.5)
             rounded[name] = ((groups / scales).round().clamp(-limit, limit - 1) * scales).flatten(1)
@@ -103,8 +111,7 @@ def test_qep_is_the_formula_evaluated_directly(built, monkeypatch):
     import torch
     from safetensors.torch import load_file
 
-    from workers.steps.quantize.stream import solver
-    from workers.steps.quantize.stream.integer_formats import IntegerFormat
+    from workers.steps.quantize.stream.algorithms import gptq as solver
 
     solved, solve = [], solver.solve
     monkeypatch.setattr(
@@ -118,7 +125,7 @@ def test_qep_is_the_formula_evaluated_directly(built, monkeypatch):
         np.load(context.workspace.calibration_tokens),
     )
     modules = [name.removesuffix(".qweight") for name in saved if name.endswith(".qweight")]
-    weights = {f"{name}.weight": IntegerFormat("gptq", 4).unpack(saved, name, torch.device("cpu")) for name in modules}
+    weights = {f"{name}.weight": unpacked(context.plan.method, saved, name) for name in modules}
     original, quantized = (
         final_hidden_states(folder, tokens[:1])[0],
         final_hidden_states(folder, tokens[:1], weights)[0],
@@ -196,7 +203,7 @@ def test_an_expert_that_no_token_chooses_is_still_calibrated(prepared, method):
 def test_wide_hessians_are_summed_in_stripes():
     import torch
 
-    from workers.steps.quantize.stream.hessians import add_to_hessian, mirrored
+    from workers.steps.quantize.stream.statistics import add_to_hessian, mirrored
 
     inputs, upper = torch.randn(16, 2100), torch.zeros(2100, 2100)
     add_to_hessian(upper, inputs)

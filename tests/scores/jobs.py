@@ -57,8 +57,11 @@ def reports(**verification):
             "dataset": "allenai/c4", "config": "en", "split": "train", "commit": COMMIT, "kind": "text", "samples": 200,
             "max_length": 1024, "tokens": 204_800, "seed": 0, "sha256": "0",
         },
-        "quantization": {"device": "H100", "seconds": 250, "versions": {"torch": "2"}, "rounded_to_nearest": ["a.b"]},
-        "export": {"bytes": 6 * 10**9, "files": 7},
+        "quantization": {
+            "backend": "stream", "device": "H100", "batch_size": 8, "peak_vram_bytes": 2**33, "seconds": 250,
+            "versions": {"torch": "2"}, "rounded_to_nearest": ["a.b"],
+        },
+        "export": {"bytes": 6 * 10**9, "files": 7, "tensors": 579, "seconds": 6},
         "audit": {"passed": True, "findings": [], "quantized_modules": 96, "untouched_tensors": 195, "error": 0.11},
         "verification": {
             "passed": True, "engine": "vllm", "engine_version": "0.26.0", "gpu": "H100", "gpu_count": 1,

@@ -12,7 +12,7 @@ from app.core.proof.evaluation import wilson_interval
 from app.core.spec import parse_spec
 from tests.support.hub_server import serving_on_loopback
 from workers.steps.evaluate import checking, run_evaluation
-from workers.steps.evaluate.checking import Verdict, check_answer, check_answers
+from workers.steps.evaluate.checking import Marks, check_answer, check_answers
 from workers.steps.evaluate.suites import Task, load_tasks, spread
 
 slow = pytest.mark.slow
@@ -24,8 +24,8 @@ DOUBLE = Task(
         "canonical_solution": "    return 2 * x\n", "base_input": [[1], [2]], "plus_input": [[-3]],
     },
 )  # fmt: skip
-FAILS = Verdict(base=False, plus=False)
-PASSES = Verdict(base=True, plus=True)
+FAILS = Marks(base=False, plus=False)
+PASSES = Marks(base=True, plus=True)
 
 
 def double(body):
@@ -65,7 +65,7 @@ def test_a_limit_spreads_over_the_suite():
     [
         pytest.param(double("return x + x"), PASSES, id="right"),
         pytest.param("Let me think.\n" * 3000 + double("return x + x"), PASSES, id="long-winded"),
-        pytest.param(double("return abs(2 * x)"), Verdict(base=True, plus=False), id="right-on-base-tests"),
+        pytest.param(double("return abs(2 * x)"), Marks(base=True, plus=False), id="right-on-base-tests"),
         pytest.param(double("return x"), FAILS, id="wrong"),
         pytest.param("", FAILS, id="empty"),
         pytest.param("\0\ud800\n\n", FAILS, id="garbage"),

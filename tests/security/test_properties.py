@@ -8,10 +8,11 @@ import safetensors
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from app.core.dtypes import DTYPE_BYTES
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import Role, dissect
 from app.core.model.files import ModelFiles, read_header
-from app.core.model.headers import DTYPE_BYTES, Tensor, encode_header
+from app.core.model.headers import Tensor, encode_header
 from app.core.model.naming import Namespace, Naming
 from app.core.model.positions import position_of
 
@@ -203,4 +204,5 @@ def test_no_name_breaks_the_remapping(parts):
     name = ".".join(parts) + ".weight"
     source = dissect(ModelFiles({}, {name: Tensor("BF16", (8, 8), "file", 0)}, {}))
     assert all(saved.endswith(".weight") for space in Namespace for saved in saved_names(source, space).values())
-    assert (position := position_of(name)) is None or position[0] >= 0
+    if position := position_of(name):
+        assert position[0] in {int(part) for part in parts[1:] if part.isdecimal() and len(part) < 9}

@@ -143,7 +143,15 @@ def test_a_job_names_its_repository_only_if_it_published_even_when_cancelled(kil
     kiln.work("quantize")
     lease = kiln.claim(worker)
     kiln.client.post(f"/v1/jobs/{job_id}/cancel")
-    kiln.finish(worker, lease, reports={"publication": {"url": "hub/team/model", "commit": "0"}} if published else {})
+    publication = {
+        "repo": "team/model",
+        "url": "hub/team/model",
+        "commit": "0",
+        "private": True,
+        "files": 1,
+        "bytes": 1,
+    }
+    kiln.finish(worker, lease, reports={"publication": publication} if published else {})
     job = kiln.job(job_id)
     assert (job["status"], bool(job["reports"].get("publication"))) == ("cancelled", published)
     assert job["serve_command"].startswith(f"vllm serve {served} ")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from app.core.proof.gate_failure import gate_failure
 from app.core.proof.quality import check_limits, compare
-from app.core.proof.verdict import gate_failure
 from app.core.proof.verification import Verification
 from app.core.spec.proof import Verify
 from tests.verify.predictions import log_softmax, scores_of, toy_text

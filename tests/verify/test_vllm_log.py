@@ -46,7 +46,7 @@ def error(text):
             "vllm_out_of_memory",
             "serve.max_model_len",
         ),
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "vllm_out_of_memory", "cards"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "vllm_out_of_memory", "GPUs"),
         ("KeyError: 'invalid tool call parser: x (chose from { hermes })'", "vllm_parser_unavailable", "null"),
         ("vllm: error: unrecognized arguments: --language-model-only", "vllm_too_old", "Upgrade"),
         ("AssertionError: shapes differ", "vllm_crashed", "log"),

@@ -39,7 +39,7 @@ class Launch:
     request: StepRequest
     folder: Path
     environment: dict[str, str]
-    locks: Sequence[int]  # The supervisor holds them too, so a card is free only once nothing runs on it.
+    locks: Sequence[int]  # The supervisor holds them too, so a GPU is free only once nothing runs on it.
     secrets: Sequence[str]
 
 

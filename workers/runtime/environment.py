@@ -40,7 +40,7 @@ def device_environment(gpus: Sequence[Gpu]) -> dict[str, str]:
     if gpus:
         # Indices, because vLLM and GPTQModel read them as integers. The order makes them nvidia-smi's.
         return {"CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    # Not the empty string, with which vLLM 0.32 expects a GPU to appear later, and launches Triton kernels.
+    # An empty string would make vLLM 0.32 expect a GPU to appear later, and launch Triton kernels.
     variables = {"CUDA_VISIBLE_DEVICES": "-1"}
     # Both pools share the cores, and OpenMP's long busy wait makes two steps at once several times slower.
     if not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():

@@ -10,14 +10,14 @@ from app.core.hardware import Gpu
 
 
 class DeviceLocks:
-    """The cards that one worker holds. Every worker on a machine must use the same folder."""
+    """The GPUs that one worker holds. Every worker on a machine must use the same folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.descriptors: list[int] = []
 
     def take(self, gpus: Sequence[Gpu], count: int) -> list[Gpu] | None:
-        """The first `count` free cards, or none at all."""
+        """The first `count` free GPUs, or none at all."""
         self.release()
         with suppress(FileExistsError):
             self._folder.mkdir(parents=True)

@@ -46,7 +46,7 @@ def describe_machine(settings: Settings, pool: Stage, vllm: list[str] | None) ->
 
 
 def find_gpus() -> list[Gpu]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves, with indices as nvidia-smi counts them."""
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, with indices as nvidia-smi counts them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
@@ -64,12 +64,12 @@ def find_gpus() -> list[Gpu]:
     chosen = [gpu for gpu in gpus if any(n == str(gpu.index) or (n and gpu.uuid.startswith(n)) for n in names)]
     if len(chosen) != len(names):
         message = f"CUDA_VISIBLE_DEVICES is {visible}, and nvidia-smi does not list all of those."
-        raise QuantkilnError("invalid_setting", message, "Name whole cards, by index or UUID.")
+        raise QuantkilnError("invalid_setting", message, "Name whole GPUs, by index or UUID.")
     return chosen
 
 
 def _gpu(index: str, uuid: str, name: str, mebibytes: str, capability: str) -> Gpu:
-    unified = not mebibytes.isdecimal()  # Such cards report [N/A].
+    unified = not mebibytes.isdecimal()  # Such GPUs report [N/A].
     return Gpu(
         index=int(index),
         uuid=uuid,

@@ -12,6 +12,7 @@ _PROGRESS_EVENTS = 20
 def audit_checkpoint(context: StepContext) -> None:
     workspace, plan = context.workspace, context.plan
     contents = planned_contents(context)
+    quantization = context.earlier_reports.quantization
     promise = Promise(
         modules=frozenset(linear.name for linear in contents.quantized),
         module_count=plan.modules.quantized,
@@ -19,7 +20,7 @@ def audit_checkpoint(context: StepContext) -> None:
         method=plan.method,
         namespace=contents.naming.namespace,
         output_bytes=plan.estimate.output_bytes,
-        rounded_to_nearest=tuple(context.request.reports.get("quantization", {}).get("rounded_to_nearest", ())),
+        rounded_to_nearest=tuple(quantization.rounded_to_nearest if quantization else ()),
     )
 
     def show(done: int, total: int) -> None:

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, replace
 
 from app.core.hardware import Stage
-from app.core.serving.needs import needs_original
 from app.core.spec import Spec
 from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE
 
@@ -34,7 +33,7 @@ def steps_of(stage: Stage, spec: Spec) -> list[Step]:
         tokenize = replace(TOKENIZE, secrets=()) if _LOCAL_DATA.match(spec.calibration.dataset) else TOKENIZE
         return [FETCH, tokenize, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
     wanted = {
-        FETCH: needs_original(spec),
+        FETCH: spec.needs_original,
         VERIFY: spec.verify or spec.benchmark or spec.evaluate,
         PUBLISH: spec.publish,
     }

@@ -8,12 +8,13 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pydantic import BaseModel
 
 from app.core.errors import Problem, QuantkilnError
-from app.core.protocol import EVENTS_FILE, REQUEST_FILE, RESULT_FILE, Reports, StepEvent, StepRequest, StepResult
+from app.core.protocol import EVENTS_FILE, REQUEST_FILE, RESULT_FILE, StepEvent, StepRequest, StepResult
+from app.core.reports import Reports, StoredReports
 
 
 class StepContext:
@@ -23,7 +24,7 @@ class StepContext:
         self.spec = self.request.spec
         self.plan = self.request.plan
         self.workspace = self.request.workspace
-        self.reports: Reports = {}
+        self.reports: StoredReports = {}
         self._lock = threading.Lock()
         self._counting_since: tuple[int, int, float] | None = None
 
@@ -42,8 +43,12 @@ class StepContext:
     def warn(self, message: str) -> None:
         self._emit(StepEvent(type="warning", message=message))
 
-    def report(self, name: str, report: BaseModel | dict[str, Any]) -> None:
-        self.reports[name] = report.model_dump(mode="json") if isinstance(report, BaseModel) else report
+    @property
+    def earlier_reports(self) -> Reports:
+        return Reports.model_validate(self.request.reports)
+
+    def report(self, name: str, report: BaseModel) -> None:
+        self.reports |= Reports.model_validate({name: report}, extra="forbid").model_dump(mode="json")
 
     def _emit(self, event: StepEvent) -> None:
         with self._lock, (self.folder / EVENTS_FILE).open("a", encoding="utf-8") as events:

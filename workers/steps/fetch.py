@@ -8,8 +8,8 @@ from app.core.errors import QuantkilnError
 from app.core.hub_errors import call_hub
 from app.core.model.files import CONFIG_FILE, INDEX_FILE, SINGLE_WEIGHTS_FILE, is_side_file, read_json
 from app.core.model.folder import fingerprint_of, folder_reader, read_folder, real_files
+from app.core.model.located import ModelRef
 from app.core.paths import open_real
-from app.core.plan.types import ModelRef
 from app.core.text import format_bytes
 from workers.steps.context import StepContext, run_step
 

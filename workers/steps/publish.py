@@ -9,7 +9,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from app.core.card import render_card
 from app.core.errors import QuantkilnError
 from app.core.manifest import CARD_FILE
-from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE, Publication, Publish
+from app.core.reports import Publication
+from app.core.spec.publish import PUBLISH_TOKEN_VARIABLE, Publish
 from app.core.text import format_bytes, some_of
 from workers.steps.context import StepContext, run_step
 

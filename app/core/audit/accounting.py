@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from app.core.audit.findings import Findings
-from app.core.audit.scheme import PACKED_PARTS
 from app.core.model.anatomy import Anatomy, Linear, Role
 from app.core.model.contents import Contents
 from app.core.model.headers import Tensor
 from app.core.model.naming import Naming
+from app.core.schemes.scheme import PACKED_PARTS
 
 _CACHE_SCALE = re.compile(r"\.\w*attn\.[qkv]_scale$")
 _REBUILT_ON_LOAD = (".inv_freq", ".position_ids", ".attn.masked_bias")
@@ -18,8 +18,8 @@ _REBUILT_ON_LOAD = (".inv_freq", ".position_ids", ".attn.masked_bias")
 @dataclass(frozen=True, slots=True)
 class Module:
     source: Linear
-    saved: Linear  # The same under the checkpoint's name.
-    parts: dict[str, Tensor]  # Its quantization tensors. Empty when it is plain.
+    saved: Linear  # This is the same projection under the checkpoint's name for it.
+    parts: dict[str, Tensor]  # These are its quantization tensors. A plain module has none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class Accountant:
             if name not in in_modules:
                 self._claim_tensor(name, role)
         if self._wrapper:
-            lent_roles = Contents(self._naming, [], self._wrapper).lent_roles
+            lent_roles = Contents(self._naming, wrapper=self._wrapper).lent_roles
             for name in self._wrapper.tensors_of(*lent_roles):
                 self._claim_copy(name, self._wrapper.files.tensors[name], self._ledger.lent, self._wrapper.roles[name])
             lent = (linear for linear in self._wrapper.linears if linear.role in lent_roles)

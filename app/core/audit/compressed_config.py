@@ -1,24 +1,18 @@
 """A compressed-tensors `quantization_config`, read as vLLM reads it."""
 
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
 from app.core.audit.findings import Findings
 from app.core.audit.recipe import Recipe
-from app.core.audit.runtime_names import RuntimeNames, is_routed_expert, matcher
-from app.core.audit.scheme import Format, InputScales, Scheme
+from app.core.audit.runtime_names import RuntimeNames, matcher
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import Linear, Role
-from app.core.spec.recipe import NVFP4_GROUP_SIZE
+from app.core.schemes import SCHEMES, Scheme
+from app.core.schemes.scheme import Inputs
 
-# format: (type, bits, strategies)
-_FORMATS = {
-    "pack-quantized": ("int", range(2, 9), ("group", "channel")),
-    "nvfp4-pack-quantized": ("float", (4,), ("tensor_group",)),
-    "int-quantized": ("int", range(2, 9), ("group", "channel", "tensor")),
-    "float-quantized": ("float", (8,), ("group", "channel", "tensor", "block")),
-}
+_FORMATS = {name: scheme for name, scheme in SCHEMES.items() if scheme.container == "compressed-tensors"}
 
 
 class _Arguments(BaseModel):
@@ -90,7 +84,7 @@ class CompressedConfig:
     def scheme_of(self, module: Linear, packed: bool) -> Scheme | None:
         """How loaders will expect the module on disk. Where they differ, one that disagrees with the disk wins."""
         names = {self._names.module(module)}
-        if not is_routed_expert(module):
+        if module.expert is None:
             names.add(self._names.layer(module))
         # vLLM does not take the head for a `Linear`. transformers does, and goes by the saved name.
         if module.role is Role.LM_HEAD:
@@ -109,36 +103,33 @@ def _scheme(stored_as: str, weights: _Arguments, inputs: _Arguments | None) -> S
         stored_as = f"{weights.type}-quantized"
     if stored_as not in _FORMATS:
         raise QuantkilnError("unsupported_format", f"The weights are stored as `{stored_as}`.", "")
+    layout = _FORMATS[stored_as]
     group_size = weights.group_size if weights.group_size and weights.group_size > 0 else None
     strategy = weights.strategy or ("group" if group_size else "channel" if weights.group_size else "tensor")
-    kind, bits, strategies = _FORMATS[stored_as]
-    if weights.type != kind or weights.num_bits not in bits or strategy not in strategies or weights.dynamic:
+    fits = (weights.type == "int") == layout.integer and weights.num_bits in layout.allowed_bits
+    if not fits or strategy not in layout.strategies or weights.dynamic:
         raise ValueError(f"`{stored_as}` cannot hold {weights.num_bits}-bit {weights.type} weights by {strategy}")
     if ("group" in strategy) != bool(group_size) or (strategy == "block") != bool(weights.block_structure):
         raise ValueError(f"the strategy `{strategy}` disagrees with group_size or block_structure")
     if any(part and part.type == "float" and not part.symmetric for part in (weights, inputs)):
         raise ValueError("floating-point weights and inputs are always symmetric")
-    if strategy == "tensor_group":
-        for arguments in filter(None, (weights, inputs)):
-            if (arguments.type, arguments.num_bits, arguments.group_size) != ("float", 4, NVFP4_GROUP_SIZE):
-                raise ValueError(f"NVFP4 has 4-bit floats in groups of {NVFP4_GROUP_SIZE}, for weights and inputs")
+    if size := layout.fixed_group_size:
+        # Inputs that share the weights' global scale must share their format too.
+        for arguments in filter(None, (weights, inputs if strategy == "tensor_group" else None)):
+            if (arguments.type, arguments.num_bits, arguments.group_size) != (weights.type, weights.num_bits, size):
+                raise ValueError(f"{layout.title} has {weights.num_bits}-bit {weights.type}s in groups of {size}")
     group_rows: int | None = None if strategy == "tensor" else 1
     if weights.block_structure:
         group_rows, group_size = weights.block_structure
-    return Scheme(
-        cast(Format, stored_as),
-        weights.num_bits,
-        group_size,
-        group_rows,
-        symmetric=weights.symmetric,
-        reordered=weights.actorder in (True, "group", "dynamic"),
-        input_scales=_input_scales(inputs),
-    )
+    reordered = weights.actorder in (True, "group", "dynamic")
+    return layout(weights.num_bits, group_size, group_rows, weights.symmetric, reordered, _inputs(inputs))
 
 
-def _input_scales(inputs: _Arguments | None) -> InputScales:
-    if inputs is None or inputs.dynamic is True:
-        return "none"
+def _inputs(inputs: _Arguments | None) -> Inputs:
+    if inputs is None:
+        return "plain"
+    if inputs.dynamic is True:
+        return "dynamic"
     if inputs.strategy == "tensor_group":
         return "global"
     return "static" if inputs.symmetric else "static_asymmetric"

@@ -17,13 +17,13 @@ import numpy as np
 
 from app.core.audit.decoder import Decoder, Panel
 from app.core.audit.measure import SMALLEST_STEP, Grid, Sums
-from app.core.audit.reader import Array
+from app.core.model.weights import Array
 
 SIGMAS = 7  # Chance alone does not get there in a billion groups.
 SLOPE_SLACK = 0.015
 LOST_SLOPE = 0.5  # The weights no longer follow the source's.
-EXCESS = 40  # Times the usual squared error, for a module, a row or a group.
-CALM_COLUMN = 0.17  # Squared steps. Rounding alone leaves up to 1/12.
+EXCESS = 40  # A module, a row or a group is damaged at this many times the usual squared error.
+CALM_COLUMN = 0.17  # This is in squared steps. Rounding alone leaves up to 1/12.
 STRAY_STEPS = 4
 STRAY_SIGMAS = 12
 ROW_BAND = 32
@@ -110,7 +110,7 @@ class PlainInspector(Inspector):
         self._strays: list[tuple[int, int, float]] = []
         self._local: Damage | None = None
         self._leeway = 0.0
-        self._row_errors = 0.0  # Each row's mean squared error in steps, added up.
+        self._row_errors = 0.0  # This adds up each row's mean squared error, in steps.
 
     def add(self, panel: Panel, sums: Sums) -> None:
         steps, noise = self._tally(panel, sums)

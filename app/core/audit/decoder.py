@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.core.audit.modules import Packed
-from app.core.audit.reader import Array, Floats, Reader, to_floats
-from app.core.audit.scheme import Scheme, ceil_div
+from app.core.audit.modules import QuantizedModule
+from app.core.model.weights import Array, Floats, Weights, to_floats
+from app.core.schemes.gptq import GptqInt
+from app.core.schemes.scheme import Scheme, ceil_div
 
 PANEL_ELEMENTS = 2**22
 _ROW_ALIGNMENT = 32  # So many zero points fill whole words at any number of bits.
@@ -25,7 +26,7 @@ class Panel:
     first_row: int
     codes: Array  # [rows, packed columns]
     scales: Floats
-    zeros: Floats | None  # None: symmetric, and `levels` are already centred.
+    zeros: Floats | None  # A symmetric scheme has none, as `levels` are already centred.
 
 
 def unpack(packed: Array, bits: int, count: int) -> Array:
@@ -48,7 +49,7 @@ def unpack(packed: Array, bits: int, count: int) -> Array:
 
 def levels(codes: Array, scheme: Scheme, columns: int) -> Floats:
     """What the codes stand for, before scaling. Integers are centred on zero."""
-    if scheme.format == "nvfp4-pack-quantized":
+    if not scheme.integer and scheme.bits == 4:
         return _FP4_PAIRS.take(codes, mode="wrap").view(np.float32)[:, :columns]
     if scheme.codes_part == "weight":
         return to_floats(codes, "I8" if scheme.integer else "F8_E4M3")
@@ -60,7 +61,7 @@ def _centred(fields: Array, bits: int) -> Floats:
 
 
 class Decoder:
-    def __init__(self, packed: Packed, checkpoint: Reader) -> None:
+    def __init__(self, packed: QuantizedModule, checkpoint: Weights) -> None:
         self._reader, self._parts, self.scheme = checkpoint, packed.parts, packed.scheme
         self.rows, self.columns = packed.module.saved.rows, packed.module.saved.columns
         self.group_size = min(self.scheme.group_size or self.columns, self.columns)
@@ -78,7 +79,7 @@ class Decoder:
     def panels(self) -> Iterator[Panel]:
         count = ceil_div(self.rows * self.columns, PANEL_ELEMENTS)
         height = ceil_div(self.rows, count * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        read = self._gptq_panel if self.scheme.format == "gptq" else self._compressed_panel
+        read = self._transposed_panel if self.scheme.transposed else self._compressed_panel
         for start in range(0, self.rows, height):
             yield read(start, min(start + height, self.rows))
 
@@ -96,7 +97,8 @@ class Decoder:
         # Broadcasting over a short last axis is several times slower than this.
         return by_group if self.groups == 1 else by_group.repeat(self.group_size, axis=1)[:, : self.columns]
 
-    def _gptq_panel(self, start: int, stop: int) -> Panel:
+    def _transposed_panel(self, start: int, stop: int) -> Panel:
+        assert isinstance(self.scheme, GptqInt)  # No other layout is transposed.
         bits, parts, reader = self.scheme.bits, self._parts, self._reader
         codes = _transposed(reader.columns(parts["qweight"], start, stop))
         scales = _transposed(to_floats(reader.columns(parts["scales"], start, stop), parts["scales"].dtype))
@@ -115,7 +117,7 @@ class Decoder:
         if self.global_scale is not None:
             scales /= np.float32(self.global_scale)
         zeros = None
-        if not self.scheme.symmetric and self.scheme.format == "pack-quantized":
+        if not self.scheme.symmetric and self.scheme.codes_part == "weight_packed":
             words = self._reader.rows(parts["weight_zero_point"], start * bits // 32, ceil_div(stop * bits, 32))
             zeros = _transposed(_centred(unpack(words.T, bits, stop - start), bits))
         elif not self.scheme.symmetric:

@@ -6,10 +6,11 @@ from pydantic import AfterValidator, BaseModel, StrictBool, StrictInt
 
 from app.core.audit.findings import Findings
 from app.core.audit.recipe import Recipe
-from app.core.audit.runtime_names import RuntimeNames, is_routed_expert, matcher
-from app.core.audit.scheme import Scheme
+from app.core.audit.runtime_names import RuntimeNames, matcher
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import QUANTIZABLE_ROLES, Linear, Role
+from app.core.schemes import Scheme
+from app.core.schemes.gptq import GptqInt
 
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
@@ -80,7 +81,7 @@ class GptqConfig:
         if module.role is Role.LM_HEAD and not self.settings.lm_head:
             return None
         in_vllm = self._by_rules(self._names.layer(module))
-        if not is_routed_expert(module):
+        if module.expert is None:
             # With no list, vLLM takes a module for quantized when its tensors are.
             listed = self._is_listed(self._names.module(module)) if self._listed else packed
             in_vllm = in_vllm if listed else None
@@ -107,8 +108,7 @@ class GptqConfig:
                 settings = settings.model_copy(update=override.model_dump(exclude_none=True) if override else {})
                 break
         grouped = settings.group_size != -1
-        return Scheme(
-            "gptq",
+        return GptqInt(
             settings.bits,
             settings.group_size if grouped else None,
             symmetric=settings.sym,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from app.core.audit.decoder import Decoder, Panel
-from app.core.audit.reader import Array, Floats, Reader
-from app.core.audit.scheme import Scheme
 from app.core.model.anatomy import Linear
+from app.core.model.weights import Array, Floats, Weights, to_floats
+from app.core.schemes import Scheme
 
 BLOCK_ELEMENTS = 2**16
 # Finer steps than this are lost to the range of F16 and FP8 scales, in rows too small to matter.
@@ -21,8 +21,8 @@ _FIRST_TWO = np.array([[0], [1]])
 class Grid:
     """A format's levels, seen as evenly spaced ones with the same rounding noise."""
 
-    top: float  # The largest level.
-    steps: float  # From zero to the top.
+    top: float  # This is the largest level.
+    steps: float  # So many steps lie between zero and the top.
 
     @classmethod
     def of(cls, scheme: Scheme) -> "Grid":
@@ -44,8 +44,9 @@ class Sums:
 
 
 class Meter:
-    def __init__(self, decoder: Decoder, source: Reader, linear: Linear, order: Array | None) -> None:
+    def __init__(self, decoder: Decoder, source: Weights, linear: Linear, order: Array | None) -> None:
         self._decoder, self._source, self._linear, self._order = decoder, source, linear, order
+        self._stored = source.locate(linear)
         self._grid = Grid.of(decoder.scheme)
         self._height = max(1, BLOCK_ELEMENTS // linear.columns)
         self._ones = np.ones(linear.columns, np.float32)
@@ -72,7 +73,7 @@ class Meter:
             np.multiply(errors, weights, out=planes[2])
             sums.groups[:, block] = by_group = self._sum_groups(planes)
             sums.rows[:, block] = by_group @ self._ones[: self._decoder.groups]
-            where = planes[:2].argmax(axis=2)  # Twice as fast as `max`.
+            where = planes[:2].argmax(axis=2)  # This is twice as fast as `max`.
             worst, largest = planes[_FIRST_TWO, np.arange(len(weights)), where]
             steps = np.maximum(np.sqrt(largest) / self._grid.steps, least[block], out=sums.steps[block])
             # A row that is over a step off throughout must not drown the others.
@@ -92,7 +93,7 @@ class Meter:
         scheme, columns = self._decoder.scheme, self._linear.columns
         # Only small weights count: they cannot have been clipped, and 16-bit arithmetic does not blur them.
         small, absolute, relative = (min(4, self._grid.top / 2), 0.5, 1 / 128) if scheme.integer else (4, 0.25, 0.21)
-        if scheme.format == "float-quantized":
+        if not scheme.integer and scheme.bits == 8:
             small, absolute, relative = 256, 2**-9, 1 / 14
         block = slice(0, min(len(panel.codes), max(4, _SAMPLE_ELEMENTS * (scheme.bits // 4 or 1) // columns)))
         weights = self._original(panel, block)
@@ -109,10 +110,8 @@ class Meter:
         return np.full(len(panel.codes), SMALLEST_STEP, np.float32)
 
     def _original(self, panel: Panel, block: slice) -> Array:
-        linear = self._linear
-        first = linear.offset + (panel.first_row + block.start) * linear.columns
-        count = (block.stop - block.start) * linear.columns
-        weights = self._source.floats(self._source.tensors[linear.tensor], first, count).reshape(-1, linear.columns)
+        stored = self._source.rows(self._stored, panel.first_row + block.start, panel.first_row + block.stop)
+        weights = to_floats(stored, self._stored.dtype)
         return weights if self._order is None else weights.take(self._order, axis=1)
 
     def _sum_groups(self, planes: Floats) -> Array:

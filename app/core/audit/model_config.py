@@ -64,7 +64,7 @@ def _defaults(source: Anatomy, prefix: str) -> dict[str, Any]:
     defaults = source.family.config_defaults
     if source.family.known:
         shape = dimensions_of(source)
-        defaults = {"num_key_value_heads": shape.heads, "head_dim": shape.hidden // shape.heads} | defaults
+        defaults = {"num_key_value_heads": shape.heads.count, "head_dim": shape.hidden // shape.heads.count} | defaults
     return {prefix + key: value for key, value in _normalised(defaults).items() if key != "tie_word_embeddings"}
 
 

@@ -1,7 +1,7 @@
 """Holds `quantization_config` against the modules on disk, from headers alone."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
@@ -9,23 +9,22 @@ from app.core.audit.accounting import Ledger, Module
 from app.core.audit.compressed_config import CompressedConfig
 from app.core.audit.findings import Findings
 from app.core.audit.gptq_config import GptqConfig, GptqSettings
-from app.core.audit.reader import Reader
 from app.core.audit.runtime_names import RuntimeNames
-from app.core.audit.scheme import Scheme, parts_of
 from app.core.errors import QuantkilnError
-from app.core.model.anatomy import Role
+from app.core.model.anatomy import Role, dissect
 from app.core.model.files import read_json
 from app.core.model.folder import folder_reader
 from app.core.model.headers import Tensor
-
-QUANTIZE_CONFIG_FILE = "quantize_config.json"
-_VLLM_GROUP_SIZES = (None, 32, 64, 128)
+from app.core.model.quantization_config import QUANTIZE_CONFIG_FILE
+from app.core.model.weights import Weights
+from app.core.schemes import Scheme
+from app.core.schemes.scheme import PACKED_PARTS
 
 QuantizationConfig = GptqConfig | CompressedConfig
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedModule:
     """A quantized module whose tensors are all there, in the right shapes."""
 
     module: Module
@@ -33,15 +32,15 @@ class Packed:
 
     @property
     def parts(self) -> dict[str, Tensor]:
-        """Without any that have no place in the scheme."""
+        """The module's tensors, without any that have no place in the scheme."""
         saved = self.module.saved
-        return {part: self.module.parts[part] for part in parts_of(self.scheme, saved.rows, saved.columns)}
+        return {part: self.module.parts[part] for part in self.scheme.parts(saved.rows, saved.columns)}
 
     def name(self, part: str) -> str:
         return f"{self.module.saved.name}.{part}"
 
 
-def read_quantization_config(checkpoint: Reader, findings: Findings) -> QuantizationConfig | None:
+def read_quantization_config(checkpoint: Weights, findings: Findings) -> QuantizationConfig | None:
     files = checkpoint.files
     raw = files.config.get("quantization_config") or files.text_config.get("quantization_config")
     if not isinstance(raw, dict):
@@ -71,7 +70,7 @@ def _reasons(error: ValidationError) -> list[str]:
     return [f"{'.'.join(map(str, problem['loc']))} ({problem['msg']})" for problem in error.errors()]
 
 
-def _check_second_copy(settings: GptqSettings, checkpoint: Reader, findings: Findings) -> None:
+def _check_second_copy(settings: GptqSettings, checkpoint: Weights, findings: Findings) -> None:
     """GPTQModel reads quantize_config.json, and vLLM config.json."""
     if QUANTIZE_CONFIG_FILE not in checkpoint.files.sizes:
         return
@@ -87,7 +86,7 @@ def _check_second_copy(settings: GptqSettings, checkpoint: Reader, findings: Fin
                 findings.add("config_mismatch", f"config.json and {QUANTIZE_CONFIG_FILE} disagree", key)
 
 
-def check_modules(ledger: Ledger, config: QuantizationConfig, findings: Findings) -> list[Packed]:
+def check_modules(ledger: Ledger, config: QuantizationConfig, findings: Findings) -> list[QuantizedModule]:
     """The modules that can be decoded."""
     decodable = []
     layers: dict[str, dict[Scheme | None, str]] = defaultdict(dict)
@@ -95,16 +94,16 @@ def check_modules(ledger: Ledger, config: QuantizationConfig, findings: Findings
         name, packed = module.saved.name, bool(module.parts)
         scheme = config.scheme_of(module.saved, packed)
         if scheme is None and packed:
-            findings.add_tensor("config_mismatch", "The config has loaders expect packed modules plain", name)
+            findings.add_tensor("config_mismatch", "Modules are quantized, but the config says they are not", name)
             continue
         layers[module.saved.fused_name].setdefault(scheme if packed else None, name)
         if scheme and not packed:
-            findings.add_tensor("config_mismatch", "The config has loaders expect plain modules packed", name)
+            findings.add_tensor("config_mismatch", "Modules are not quantized, but the config says they are", name)
         elif scheme and not module.saved.elements:
             findings.add_tensor("tensor_layout", "Quantized modules are empty", name)
         elif scheme and _check_parts(module, scheme, findings):
             _check_vllm_support(module, scheme, findings)
-            decodable.append(Packed(module, scheme))
+            decodable.append(QuantizedModule(module, scheme))
     for members in layers.values():
         if len(members) > 1:
             for scheme, name in members.items():
@@ -115,9 +114,30 @@ def check_modules(ledger: Ledger, config: QuantizationConfig, findings: Findings
     return decodable
 
 
+def decodable_modules(checkpoint: Weights) -> list[QuantizedModule]:
+    """The quantized modules of a checkpoint that has passed its audit, found without its source."""
+    config = read_quantization_config(checkpoint, Findings())
+    stored: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in checkpoint.tensors.items():
+        module, _, part = name.rpartition(".")
+        stored[module][part] = tensor
+    # With placeholders for the packed weights, the checkpoint's names can be dissected like any model's.
+    packed = {name: parts for name, parts in stored.items() if parts.keys() & PACKED_PARTS}
+    placeholders = {f"{name}.weight": Tensor("BF16", (1, 1), "", 0) for name in packed}
+    anatomy = dissect(replace(checkpoint.files, tensors=checkpoint.tensors | placeholders))
+    modules = []
+    for linear in anatomy.linears:
+        if config and linear.name in packed and (scheme := config.scheme_of(linear, packed=True)):
+            codes = packed[linear.name][scheme.codes_part]
+            rows = codes.shape[scheme.transposed]
+            shaped = replace(linear, rows=rows, columns=codes.nbytes * 8 // scheme.bits // rows)
+            modules.append(QuantizedModule(Module(shaped, shaped, packed[linear.name]), scheme))
+    return modules
+
+
 def _check_parts(module: Module, scheme: Scheme, findings: Findings) -> bool:
     name = module.saved.name
-    expected = parts_of(scheme, module.saved.rows, module.saved.columns)
+    expected = scheme.parts(module.saved.rows, module.saved.columns)
     for part in module.parts.keys() - expected.keys():
         findings.add_tensor("unexpected_tensor", f"Tensors have no place in {scheme}", f"{name}.{part}")
     complete = True
@@ -141,13 +161,5 @@ def _check_vllm_support(module: Module, scheme: Scheme, findings: Findings) -> N
         findings.add_tensor("tensor_layout", summary, name, f"{columns} by {scheme.group_size}")
     if module.saved.role in (Role.ROUTERS, Role.SHARED_EXPERT_GATES):
         findings.add_tensor("config_mismatch", "Routers are quantized, and vLLM builds most of them plain", name)
-    refusals = {
-        "grouped activation ordering": scheme.reordered,
-        "asymmetric GPTQ": scheme.format == "gptq" and not scheme.symmetric,
-        f"GPTQ at {scheme.bits} bits": scheme.format == "gptq" and scheme.bits not in (4, 8),
-        f"GPTQ in groups of {scheme.group_size}": scheme.format == "gptq"
-        and scheme.group_size not in _VLLM_GROUP_SIZES,
-    }
-    for what, refused in refusals.items():
-        if refused:
-            findings.add_tensor("vllm_unsupported", f"vLLM does not load {what}", name)
+    for what in scheme.refusals():
+        findings.add_tensor("vllm_unsupported", f"vLLM does not load {what}", name)

@@ -14,12 +14,12 @@ import numpy as np
 from app.core.audit.damage import LOST_SLOPE, PACKED_COLUMNS, ROW_BAND, Damage, Inspector, off_slope
 from app.core.audit.decoder import Decoder, Panel
 from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
-from app.core.audit.reader import Array
+from app.core.model.weights import Array
 
-SUSPECT_ERROR = 0.08  # Squared and relative. A row or group with less is not looked at again.
-SECOND_LOOKS = 32  # Rows, and groups, in a panel.
-UNRELATED = 0.3  # A cosine or a slope.
-PROPORTIONAL = 0.9  # A cosine.
+SUSPECT_ERROR = 0.08  # A row or group with less squared relative error than this is not looked at again.
+SECOND_LOOKS = 32  # At most this many rows, and this many groups, of a panel are looked at again.
+UNRELATED = 0.3  # Weights with a lower cosine or slope do not follow the source's.
+PROPORTIONAL = 0.9  # Weights with a higher cosine are a multiple of the source's.
 SCATTERED_SHARE = 0.04
 _UNCAPPED_SHARE = 0.85
 _SAMPLE_ROWS = 16
@@ -32,9 +32,9 @@ class Slopes:
     """What sound weights stay within."""
 
     module: Span
-    bulk: Span  # Of a module's ordinary weights, which clipping does not reach.
+    bulk: Span  # This is for a module's ordinary weights, which clipping does not reach.
     part: Span
-    usual_module: Span  # Beyond the usual, a warning.
+    usual_module: Span  # A slope outside the usual span draws a warning.
     usual_part: Span
 
     @classmethod
@@ -54,7 +54,7 @@ def _outside(span: Span, weights: Array, cross: Array, leeway: Array | float) ->
 
 
 def _capped(values: Array) -> Array:
-    """So that no few large weights decide."""
+    """Clip the largest values, so that a few large weights cannot decide."""
     rank = int(_UNCAPPED_SHARE * values.shape[-1])
     caps = np.partition(np.abs(values), rank)[..., rank, None]
     return np.asarray(values.clip(-caps, caps), np.float64)
@@ -71,9 +71,9 @@ class MovedInspector(Inspector):
         self._meter, self._shifted, self._slopes = meter, alpha > 0, Slopes.of(alpha)
         self._found: list[Damage] = []
         self._rescaled = False
-        self._largest = 0.0  # Squared. One weight may decide a slope, and be anything.
-        self._groups_off = np.zeros(3)  # Too small, too large, and on far too coarse a grid.
-        self._rows_off = np.zeros(2)  # By a level down, and up.
+        self._largest = 0.0  # This is the largest squared weight. One weight may decide a slope.
+        self._groups_off = np.zeros(3)  # These count groups that are too small, too large, and far too coarse.
+        self._rows_off = np.zeros(2)  # These count the rows that are one level too low, and too high.
 
     def add(self, panel: Panel, sums: Sums) -> None:
         steps, noise = self._tally(panel, sums)

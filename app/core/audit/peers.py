@@ -8,24 +8,20 @@ from app.core.audit.findings import Findings
 from app.core.audit.measure import Grid
 from app.core.audit.moved import Slopes
 from app.core.audit.quantized import Result
-from app.core.model.families import FUSED_GROUPS
 
 # The largest activation that a scale implies. Real models stay within 0.01 to 300,000.
 ACTIVATION_RANGE = (1e-4, 1e6)
-# Against the median of the same projection elsewhere. A few layers do see massive activations.
+# These are multiples of the median of the same projection elsewhere. A few layers do see massive activations.
 PEER_RANGE = (1 / 300, 3e4)
 _FEWEST_FAR_MODULES = 4
-_NVFP4_TOP = 448 * 6
+_GLOBAL_TOP = 448 * 6  # A global scale maps the largest input to the largest FP8 scale times the largest FP4 value.
 _NUMBER = re.compile(r"\.\d+\.")
-_FUSED_NAME = {member: fused for fused, members in FUSED_GROUPS.items() for member in members}
 
 
 def check_peers(results: list[Result], findings: Findings) -> None:
-    siblings: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    siblings: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        parent, _, projection = result.packed.module.saved.name.rpartition(".")
-        if projection in _FUSED_NAME:
-            siblings[parent, _FUSED_NAME[projection]].append(result)
+        siblings[result.packed.module.saved.matrix_name].append(result)
     for members in siblings.values():
         _check_siblings(members, findings)
     _check_input_scales([result for result in results if result.input_scale is not None], findings)
@@ -63,9 +59,9 @@ def _check_input_scales(results: list[Result], findings: Findings) -> None:
     peers: dict[str, dict[str, float]] = defaultdict(dict)
     for result in results:
         scale, scheme, name = result.input_scale or 0.0, result.packed.scheme, _input_name(result)
-        largest = _NVFP4_TOP / scale if scale and scheme.input_scales == "global" else scale * Grid.of(scheme).top
-        if scheme.input_scales == "global" and scale == 1:
-            # What compressed-tensors 0.20 writes for a module that saw no token.
+        largest = _GLOBAL_TOP / scale if scale and scheme.inputs == "global" else scale * Grid.of(scheme).top
+        if scheme.inputs == "global" and scale == 1:
+            # compressed-tensors 0.20 writes this for a module that saw no token.
             findings.add_tensor("invalid_input_scale", "Input scales are exactly 1, so were never calibrated", name)
         elif not ACTIVATION_RANGE[0] <= largest <= ACTIVATION_RANGE[1]:
             findings.add_tensor("invalid_input_scale", "Input scales fit no real activation", name, f"{scale:g}")
@@ -80,4 +76,4 @@ def _check_input_scales(results: list[Result], findings: Findings) -> None:
 
 
 def _input_name(result: Result) -> str:
-    return result.packed.name("input_global_scale" if result.packed.scheme.input_scales == "global" else "input_scale")
+    return result.packed.name(str(result.packed.scheme.input_part))

@@ -2,41 +2,38 @@
 
 from dataclasses import dataclass
 
+from app.core.assignment import format_of
 from app.core.audit.accounting import Ledger
 from app.core.audit.findings import Findings
-from app.core.audit.modules import Packed
+from app.core.audit.modules import QuantizedModule
 from app.core.audit.recipe import Recipe
-from app.core.audit.scheme import Scheme
 from app.core.model.naming import Namespace, Naming
-from app.core.plan.types import WeightFormat
-from app.core.spec.recipe import NVFP4_GROUP_SIZE, Gptq, Method
+from app.core.schemes import Method, Scheme
 
 SIZE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
 class Promise:
-    modules: frozenset[str]  # In the source's names.
+    modules: frozenset[str]  # These are the source's names.
     module_count: int
-    format: WeightFormat
+    format: str
     method: Method
     namespace: Namespace
     output_bytes: int
-    rounded_to_nearest: tuple[str, ...] = ()  # By the quantizer's own account.
+    rounded_to_nearest: tuple[str, ...] = ()  # The quantizer says that it rounded these instead of solving them.
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.of(self.method.model_dump())
+        return Recipe.of(self.method.notes())
 
     @property
     def scheme(self) -> Scheme:
-        if isinstance(self.method, Gptq):
-            return Scheme(self.format, self.method.bits, self.method.group_size, zero_offset=self.format == "gptq")
-        return Scheme(self.format, 4, NVFP4_GROUP_SIZE, input_scales="global")
+        return self.method.treatment().scheme
 
 
 def check_promise(
-    promise: Promise, ledger: Ledger, packed: list[Packed], naming: Naming, size: int, findings: Findings
+    promise: Promise, ledger: Ledger, packed: list[QuantizedModule], naming: Naming, size: int, findings: Findings
 ) -> None:
     quantized = {module.source.name for module in ledger.modules if module.parts}
     for name in promise.modules - quantized:
@@ -50,6 +47,8 @@ def check_promise(
         if item.scheme != scheme:
             summary = f"The plan asked for {scheme}, but modules are stored otherwise"
             findings.add_tensor("plan_mismatch", summary, item.module.saved.name, str(item.scheme))
+    if packed and (stored_as := format_of(item.scheme for item in packed)) != promise.format:
+        findings.add("plan_mismatch", f"The plan asked for the format `{promise.format}`, but it is `{stored_as}`.")
     # A composite source's own names are the wrapped ones, so compare the names and not their labels.
     planned = Naming(naming.source, promise.namespace)
     if any(planned.rename(item.source.name, item.source.role) != item.saved.name for item in ledger.modules):

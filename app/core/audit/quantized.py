@@ -9,22 +9,22 @@ from app.core.audit.damage import Inspector, PlainInspector
 from app.core.audit.decoder import Decoder, Panel
 from app.core.audit.findings import Findings
 from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
-from app.core.audit.modules import Packed
+from app.core.audit.modules import QuantizedModule
 from app.core.audit.moved import MovedInspector
-from app.core.audit.reader import Array, Reader
 from app.core.audit.recipe import Recipe
+from app.core.model.weights import Array, Weights
 
 _F16_MAX = 65504
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    packed: Packed
+    packed: QuantizedModule
     squared_error: float
     squared_weights: float
     slope: float
     rounded: bool
-    recipe: Recipe  # What it was judged by.
+    recipe: Recipe  # The module was judged by the limits of this recipe.
     global_scale: float | None
     input_scale: float | None
 
@@ -33,7 +33,9 @@ class Result:
         return math.sqrt(self.squared_error / (self.squared_weights or 1))
 
 
-def check_module(packed: Packed, recipe: Recipe, checkpoint: Reader, source: Reader, findings: Findings) -> Result:
+def check_module(
+    packed: QuantizedModule, recipe: Recipe, checkpoint: Weights, source: Weights, findings: Findings
+) -> Result:
     recipe = recipe.for_module(packed.module.source) if packed.scheme.integer else Recipe()
     decoder = Decoder(packed, checkpoint)
     _check_constants(packed, decoder, findings)
@@ -53,7 +55,7 @@ def check_module(packed: Packed, recipe: Recipe, checkpoint: Reader, source: Rea
             _check_scales(packed, decoder, panel, sums, findings)
             asymmetric |= panel.zeros is not None
         assert inspector is not None
-        input_scale = decoder.scalar("input_global_scale" if packed.scheme.input_scales == "global" else "input_scale")
+        input_scale = decoder.scalar(packed.scheme.input_part) if packed.scheme.input_part else None
         result = Result(
             packed,
             inspector.squared_error,
@@ -65,14 +67,14 @@ def check_module(packed: Packed, recipe: Recipe, checkpoint: Reader, source: Rea
             input_scale,
         )
         _report_damage(result, inspector, findings)
-    if packed.scheme.format == "gptq" and asymmetric == packed.scheme.symmetric:
+    if "qzeros" in packed.parts and asymmetric == packed.scheme.symmetric:
         summary = "The config says symmetric, but zero points are off the middle level, which vLLM assumes"
         summary = summary if asymmetric else "The config says asymmetric, but every zero point is the middle level"
         findings.add_tensor("invalid_zero_point", summary, packed.name("qzeros"))
     return result
 
 
-def _check_constants(packed: Packed, decoder: Decoder, findings: Findings) -> None:
+def _check_constants(packed: QuantizedModule, decoder: Decoder, findings: Findings) -> None:
     shape = decoder.vector("weight_shape")
     if shape is not None and shape.tolist() != [decoder.rows, decoder.columns]:
         detail = f"{shape.tolist()}, not {[decoder.rows, decoder.columns]}"
@@ -82,9 +84,9 @@ def _check_constants(packed: Packed, decoder: Decoder, findings: Findings) -> No
         findings.add_tensor("invalid_scale", "Global scales are not positive and finite", name, detail)
 
 
-def _column_order(packed: Packed, decoder: Decoder, findings: Findings) -> Array | None:
+def _column_order(packed: QuantizedModule, decoder: Decoder, findings: Findings) -> Array | None:
     """What sorts the columns into their groups, unless they already are."""
-    part = "g_idx" if packed.scheme.format == "gptq" else "weight_g_idx"
+    part = "g_idx" if "g_idx" in packed.parts else "weight_g_idx"
     index = decoder.vector(part)
     if index is None:
         return None
@@ -104,7 +106,7 @@ def _column_order(packed: Packed, decoder: Decoder, findings: Findings) -> Array
     return order
 
 
-def _check_scales(packed: Packed, decoder: Decoder, panel: Panel, sums: Sums, findings: Findings) -> None:
+def _check_scales(packed: QuantizedModule, decoder: Decoder, panel: Panel, sums: Sums, findings: Findings) -> None:
     scales = panel.scales
     if scales.min() > 1e-12 and scales.max() <= _F16_MAX:
         return

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from app.core.audit.runtime_names import is_routed_expert
 from app.core.model.anatomy import Linear
 
 _OWN_OPTIONS = ("qep", "scale_search", "act_order")
@@ -34,7 +33,7 @@ class Recipe:
     def for_module(self, module: Linear) -> "Recipe":
         """Our QEP passes over `down_proj` and routed experts. Other quantizers' shifts reach every module."""
         ours = set(self.options) <= set(_OWN_OPTIONS)
-        if ours and (is_routed_expert(module) or module.name.endswith("down_proj")):
+        if ours and (module.expert is not None or module.name.endswith("down_proj")):
             return Recipe(tuple(option for option in self.options if option != "qep"))
         return self
 

@@ -2,16 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from app.core.fields import Record
 
 Severity = Literal["error", "warning"]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class Finding(_Part):
+class Finding(Record):
     code: str
     severity: Severity
     message: str
@@ -22,25 +18,25 @@ class Finding(_Part):
     """How many tensors, files or settings are at fault."""
 
 
-class LayerError(_Part):
+class LayerError(Record):
     layer: int
     modules: int
     error: float
-    """Over all of the layer's quantized weights."""
+    """The error over all of the layer's quantized weights."""
     worst_error: float
     worst_module: str
 
 
-class WiderLimits(_Part):
+class WiderLimits(Record):
     recipe: list[str]
     """The options that move weights on purpose, such as `qep` and `scale_search`."""
     clipped_modules: int
-    """Judged with room for clipping."""
+    """Modules that were judged with room for clipping."""
     shifted_modules: int
-    """Judged with room for QEP's shift as well."""
+    """Modules that were judged with room for QEP's shift as well."""
 
 
-class AuditReport(_Part):
+class AuditReport(Record):
     """An error is ‖decoded - source‖ / ‖source‖. Modules go by the source's names."""
 
     passed: bool
@@ -55,10 +51,10 @@ class AuditReport(_Part):
     source_bytes: int = 0
     checkpoint_bytes: int = 0
     error: float | None = None
-    """Over all quantized weights. Null when none could be decoded."""
+    """The error over all quantized weights. Null when none could be decoded."""
     layers: list[LayerError] = []
     module_errors: dict[str, float | list[float | None] | None] = {}
-    """By module. Experts share an entry, such as `...experts.*.up_proj`, with a list by expert. Null: not finite."""
+    """The error of each module, or null where it is not finite. Experts share a list, as in `experts.*.up_proj`."""
     rounded_to_nearest: list[str] = []
     """Integer modules that were plainly rounded, with no error compensation."""
     wider_limits: WiderLimits | None = None

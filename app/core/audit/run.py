@@ -9,21 +9,22 @@ from app.core.audit.accounting import Accountant, Ledger
 from app.core.audit.errors_by_module import layer_errors, module_errors, overall_error
 from app.core.audit.findings import Findings
 from app.core.audit.model_config import check_model_config
-from app.core.audit.modules import Packed, check_modules, read_quantization_config
+from app.core.audit.modules import QuantizedModule, check_modules, read_quantization_config
 from app.core.audit.namespace import infer_naming
 from app.core.audit.peers import check_peers
 from app.core.audit.promise import Promise, check_promise
 from app.core.audit.quantized import Result, check_module
-from app.core.audit.reader import FLOAT_DTYPES, Reader
 from app.core.audit.recipe import Recipe
 from app.core.audit.report import AuditReport, WiderLimits
 from app.core.audit.shards import check_shards
 from app.core.audit.side_files import SideFiles
 from app.core.audit.untouched import check_additions, compare_copy
+from app.core.dtypes import FLOAT_DTYPES
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import dissect
 from app.core.model.contents import Contents
 from app.core.model.folder import read_folder
+from app.core.model.weights import Weights
 
 Progress = Callable[[int, int], None]
 """Called with the tensors and modules done, and their total."""
@@ -56,7 +57,7 @@ def audit(
     return report
 
 
-def _open(folder: Path, code: str, stack: ExitStack, findings: Findings) -> Reader | None:
+def _open(folder: Path, code: str, stack: ExitStack, findings: Findings) -> Weights | None:
     try:
         files = read_folder(folder)
     except QuantkilnError as error:
@@ -65,13 +66,13 @@ def _open(folder: Path, code: str, stack: ExitStack, findings: Findings) -> Read
     if code == "unreadable_source" and files.config.get("quantization_config"):
         findings.add(code, f"{folder} is itself quantized.")
         return None
-    return stack.enter_context(Reader(folder, files))
+    return stack.enter_context(Weights(folder, files))
 
 
 def _audit(
-    checkpoint: Reader,
-    source: Reader,
-    wrapper: Reader | None,
+    checkpoint: Weights,
+    source: Weights,
+    wrapper: Weights | None,
     promise: Promise | None,
     progress: Progress,
     findings: Findings,
@@ -84,7 +85,7 @@ def _audit(
         return
     saved = dissect(checkpoint.files)
     naming = infer_naming(dissect(source.files), saved, findings, lent=wrapper is not None)
-    contents = Contents(naming, [], dissect(wrapper.files) if wrapper else None)
+    contents = Contents(naming, wrapper=dissect(wrapper.files) if wrapper else None)
     check_model_config(contents, saved, findings)
     side_files = SideFiles(checkpoint.folder, checkpoint.files, findings)
     side_files.check(contents, source.folder, wrapper.folder if wrapper else None)
@@ -120,7 +121,7 @@ def _audit(
         )
 
 
-def _with_float_source(packed: list[Packed], source: Reader, findings: Findings) -> list[Packed]:
+def _with_float_source(packed: list[QuantizedModule], source: Weights, findings: Findings) -> list[QuantizedModule]:
     usable = []
     for item in packed:
         name = item.module.source.tensor
@@ -133,11 +134,11 @@ def _with_float_source(packed: list[Packed], source: Reader, findings: Findings)
 
 def _read_everything(
     ledger: Ledger,
-    packed: list[Packed],
+    packed: list[QuantizedModule],
     recipe: Recipe,
-    checkpoint: Reader,
-    source: Reader,
-    wrapper: Reader | None,
+    checkpoint: Weights,
+    source: Weights,
+    wrapper: Weights | None,
     progress: Progress,
     findings: Findings,
 ) -> list[Result]:

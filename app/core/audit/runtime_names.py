@@ -1,4 +1,4 @@
-"""The names by which vLLM 0.32 looks modules up in a quantization config."""
+"""The names by which vLLM looks modules up in a quantization config."""
 
 import re
 from collections.abc import Callable
@@ -7,16 +7,10 @@ from functools import cache
 
 import re2
 
+from app.core.families import family_of
 from app.core.model.anatomy import Linear
 from app.core.model.files import ModelFiles
 
-_COMPOSITE = (
-    ("model.language_model.", "language_model.model."),
-    ("model.visual.", "visual."),
-    ("model.vision_tower.", "vision_tower."),
-    ("model.multi_modal_projector.", "multi_modal_projector."),
-    ("lm_head.", "language_model.lm_head."),
-)
 _TEXT_ONLY = (("model.language_model.", "model."),)
 
 
@@ -28,7 +22,7 @@ class RuntimeNames:
     def of(cls, files: ModelFiles) -> "RuntimeNames":
         if "vision_config" not in files.config:
             return cls(_TEXT_ONLY)
-        return cls(() if files.model_type in ("idefics3", "smolvlm") else _COMPOSITE)
+        return cls(family_of(files.model_type).composite_names)
 
     def rename(self, name: str) -> str:
         """vLLM does this to module paths in a config, but not to regular expressions."""
@@ -43,10 +37,6 @@ class RuntimeNames:
     def layer(self, linear: Linear) -> str:
         """The layer that holds the module: itself, its fused group, or all of a block's experts."""
         return self.rename(f"{linear.fused_name}.")[:-1]
-
-
-def is_routed_expert(linear: Linear) -> bool:
-    return linear.fused_name.endswith(".experts")
 
 
 @cache

@@ -6,13 +6,14 @@ import numpy as np
 
 from app.core.audit.accounting import Copy, Ledger
 from app.core.audit.findings import Findings
-from app.core.audit.reader import FLOAT_DTYPES, Floats, Reader, to_floats
+from app.core.dtypes import FLOAT_DTYPES
 from app.core.model.headers import Tensor
+from app.core.model.weights import Floats, Weights, to_floats
 
 BLOCK_ELEMENTS = 2**17
 
 
-def compare_copy(copy: Copy, checkpoint: Reader, source: Reader, findings: Findings) -> None:
+def compare_copy(copy: Copy, checkpoint: Weights, source: Weights, findings: Findings) -> None:
     have, had = copy.saved.dtype, copy.original.dtype
     if have != had and not (have in FLOAT_DTYPES and had in FLOAT_DTYPES):
         findings.add_tensor("tensor_changed", "Untouched tensors have another type", copy.name, f"{have}, not {had}")
@@ -36,7 +37,7 @@ def compare_copy(copy: Copy, checkpoint: Reader, source: Reader, findings: Findi
 
 
 def _rounded(values: Floats, dtype: str) -> Floats:
-    """To nearest, ties to even, as torch casts."""
+    """Round to nearest, with ties to even, as torch casts."""
     if dtype == "F32":
         return values
     with np.errstate(over="ignore"):
@@ -46,7 +47,7 @@ def _rounded(values: Floats, dtype: str) -> Floats:
     return ((bits + (0x7FFF + (bits >> 16 & 1))) & 0xFFFF0000).view(np.float32)
 
 
-def check_additions(ledger: Ledger, checkpoint: Reader, findings: Findings) -> None:
+def check_additions(ledger: Ledger, checkpoint: Weights, findings: Findings) -> None:
     """Tensors with no original, but with a reason to be there."""
     for name in ledger.cache_scales:
         if not all(((block > 0) & np.isfinite(block)).all() for block in _blocks(checkpoint, checkpoint.tensors[name])):
@@ -63,6 +64,6 @@ def check_additions(ledger: Ledger, checkpoint: Reader, findings: Findings) -> N
             findings.add_tensor("tensor_changed", "Tensors from another model are not finite", name)
 
 
-def _blocks(reader: Reader, tensor: Tensor) -> Iterator[Floats]:
+def _blocks(reader: Weights, tensor: Tensor) -> Iterator[Floats]:
     for first in range(0, tensor.elements, BLOCK_ELEMENTS):
         yield reader.floats(tensor, first, min(BLOCK_ELEMENTS, tensor.elements - first))

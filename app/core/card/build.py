@@ -1,7 +1,6 @@
 """The card's sections on what was built, how to serve it and how to build it again."""
 
 from collections import defaultdict
-from typing import Any
 
 import yaml
 
@@ -10,6 +9,7 @@ from app.core.card.markdown import bullets, code, facts, fenced, section, table,
 from app.core.datasets.report import CalibrationReport
 from app.core.plan.types import AcceptedPlan
 from app.core.proof.verification import Verification
+from app.core.reports import ExportReport, QuantizationReport
 from app.core.serving import build_serve_command
 from app.core.serving.command import Difference
 from app.core.spec import Spec
@@ -19,10 +19,10 @@ from app.core.text import format_bytes
 _NOT_REBUILT = {"metadata", "priority", "reuse", "publish", "gpus"}
 
 
-def model_section(plan: AcceptedPlan, export: dict[str, Any]) -> str:
+def model_section(plan: AcceptedPlan, export: ExportReport | None) -> str:
     source, output = plan.source, plan.output
     shape = f"{source.layers} layers of width {source.hidden_size:,}, {_count(source.parameters)} parameters"
-    size = export.get("bytes")
+    size = export.bytes if export else None
     vision = "included, not quantized" if output.has_vision else None
     if output.language_model_only:
         vision = "none: the config is composite, but it serves text only, with `--language-model-only`"
@@ -40,29 +40,18 @@ def model_section(plan: AcceptedPlan, export: dict[str, Any]) -> str:
     return section("Model", facts(values))
 
 
-def recipe_section(plan: AcceptedPlan, calibration: CalibrationReport | None, quantization: dict[str, Any]) -> str:
-    method = plan.method
-    if method.type == "gptq":
-        scheme = f"GPTQ, {method.bits} bits, group {method.group_size}, symmetric"
-        refinements = {
-            f"QEP (alpha {method.qep_alpha:g})": method.qep,
-            "scale search": method.scale_search,
-            "static activation ordering": method.act_order,
-        }
-        scheme += "".join(f", {name}" for name, used in refinements.items() if used)
-    else:
-        scheme = "NVFP4 weights and activations (W4A4), group 16, FP8-E4M3 scales"
-        scheme += ", every expert calibrated" if plan.source.experts and method.calibrate_all_experts else ""
-    rounded = quantization.get("rounded_to_nearest")
-    seconds = quantization.get("seconds")
+def recipe_section(
+    plan: AcceptedPlan, calibration: CalibrationReport | None, quantization: QuantizationReport | None
+) -> str:
+    rounded = quantization.rounded_to_nearest if quantization else None
     values = {
-        "Method": scheme,
+        "Method": plan.method.describe(has_experts=bool(plan.source.experts)),
         "Backend": code(plan.backend),
         "Calibration": _calibration(calibration) if calibration else None,
         "Quantized": f"{plan.modules.quantized:,} modules, {plan.modules.parameter_share:.1%} of the parameters",
         "Plainly rounded": f"{len(rounded):,} modules, such as {code(rounded[0])}" if rounded else None,
-        "Took": f"{seconds:,.0f} s on {text(quantization.get('device'))}" if seconds else None,
-        "Versions": versions(quantization.get("versions", {})),
+        "Took": f"{quantization.seconds:,.0f} s on {text(quantization.device)}" if quantization else None,
+        "Versions": versions(quantization.versions) if quantization else None,
     }
     groups = [
         {

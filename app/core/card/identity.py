@@ -8,7 +8,8 @@ import yaml
 
 from app.core.card.markdown import code, section
 from app.core.datasets.report import CalibrationReport
-from app.core.plan.types import AcceptedPlan, ModelRef
+from app.core.model.located import ModelRef
+from app.core.plan.types import AcceptedPlan
 from app.core.spec import Spec
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
@@ -16,14 +17,10 @@ _CACHED_SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
 
 
-def scheme_of(plan: AcceptedPlan) -> str:
-    return f"GPTQ-Int{plan.method.bits}" if plan.method.type == "gptq" else "NVFP4"
-
-
 def name_of(spec: Spec, plan: AcceptedPlan) -> str:
     if spec.publish:
         return spec.publish.repo.partition("/")[2]
-    return f"{_base_model(plan.source).rpartition('/')[2]}-{scheme_of(plan)}"
+    return f"{_base_model(plan.source).rpartition('/')[2]}-{plan.assignment.name}"
 
 
 def mention(model: ModelRef) -> str:
@@ -41,8 +38,13 @@ def front_matter(plan: AcceptedPlan, calibration: CalibrationReport | None, verd
     fields["pipeline_tag"] = "image-text-to-text" if plan.output.has_vision else "text-generation"
     if calibration and calibration.commit and _HUB_ID.fullmatch(calibration.dataset):
         fields["datasets"] = [calibration.dataset]
-    fields["tags"] = [plan.method.type, *(["compressed-tensors"] if plan.output.format != "gptq" else []), "vllm"]
-    fields["tags"] += ["quantkiln", f"quantkiln-{verdict}"]
+    methods = [group.method.type for group in plan.assignment.groups]
+    fields["tags"] = [
+        *dict.fromkeys([*methods, plan.assignment.container]),
+        "vllm",
+        "quantkiln",
+        f"quantkiln-{verdict}",
+    ]
     return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
 
 

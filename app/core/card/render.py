@@ -1,36 +1,22 @@
 """Put the card together, with its verdict first."""
 
-from typing import TypeVar
-
-from pydantic import BaseModel
-
 from app.core.audit.report import AuditReport
 from app.core.card.build import model_section, rebuild_section, recipe_section, serving_section
-from app.core.card.identity import credit, front_matter, mention, name_of, scheme_of
+from app.core.card.identity import credit, front_matter, mention, name_of
 from app.core.card.markdown import code, text
 from app.core.card.quality import audit_section, coding_section, quality_section
 from app.core.card.speed import speed_section
-from app.core.datasets.report import CalibrationReport
 from app.core.errors import Problem
 from app.core.plan.types import AcceptedPlan
-from app.core.proof.benchmark import BenchmarkReport
-from app.core.proof.evaluation import EvaluationReport
 from app.core.proof.verification import Verification
-from app.core.protocol import Reports
+from app.core.reports import Reports, StoredReports
 from app.core.spec import Spec
 
-_Report = TypeVar("_Report", bound=BaseModel)
 
-
-def render_card(spec: Spec, plan: AcceptedPlan, reports: Reports, error: Problem | None = None) -> str:
+def render_card(spec: Spec, plan: AcceptedPlan, reports: StoredReports, error: Problem | None = None) -> str:
     """The checkpoint's README.md. The same arguments always give the same text."""
-
-    def read(name: str, model: type[_Report]) -> _Report | None:
-        return model.model_validate(reports[name]) if name in reports else None
-
-    calibration = read("calibration", CalibrationReport)
-    audit = read("audit", AuditReport)
-    verification = read("verification", Verification)
+    known = Reports.model_validate(reports)
+    calibration, audit, verification = known.calibration, known.audit, known.verification
     verdict, statement = _verdict(audit, verification, error)
     # A failed job has published nothing, so its card names no repository.
     shown = spec.model_copy(update={"publish": None}) if verdict != "verified" else spec
@@ -38,14 +24,14 @@ def render_card(spec: Spec, plan: AcceptedPlan, reports: Reports, error: Problem
         front_matter(plan, calibration, verdict),
         f"# {text(name_of(spec, plan))}",
         f"> {statement}",
-        f"{scheme_of(plan)} quantization of {mention(plan.source)}. Quantkiln built it and wrote this card.",
-        model_section(plan, reports.get("export", {})),
-        recipe_section(plan, calibration, reports.get("quantization", {})),
+        f"{plan.assignment.name} quantization of {mention(plan.source)}. Quantkiln built it and wrote this card.",
+        model_section(plan, known.export),
+        recipe_section(plan, calibration, known.quantization),
         serving_section(shown, plan, verification),
         quality_section(verification),
         audit_section(audit),
-        speed_section(read("benchmark", BenchmarkReport)),
-        coding_section(read("evaluation", EvaluationReport)),
+        speed_section(known.benchmark),
+        coding_section(known.evaluation),
         credit(plan),
         rebuild_section(spec, plan, calibration),
     ]

@@ -93,7 +93,7 @@ class DatasetFile:
             if re.match(signature, start):
                 raise dataset_error("unsupported_dataset", f"The file is {kind}.", _FORMATS_HINT)
         if start.startswith(b"PAR1"):
-            for _ in self._chunks():  # Only for the limit on size.
+            for _ in self._chunks():  # This only enforces the limit on size.
                 pass
             return "parquet"
         try:

@@ -7,7 +7,7 @@ from app.core.errors import QuantkilnError
 from app.core.text import format_bytes
 
 MAX_BYTES = 2**30
-"""After decompression."""
+"""The limit applies after decompression."""
 MAX_ROW_CHARACTERS = 16 * 2**20
 
 

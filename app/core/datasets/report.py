@@ -1,19 +1,16 @@
 """The `calibration` report."""
 
-from pydantic import BaseModel, ConfigDict
-
 from app.core.datasets.facts import RowKind
+from app.core.fields import Record
 
 
-class CalibrationReport(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
+class CalibrationReport(Record):
     dataset: str
     config: str | None = None
     split: str | None = None
     column: str | None = None
     commit: str | None = None
-    """Of a Hub data set."""
+    """The pinned commit of a Hub data set."""
     kind: RowKind
     samples: int
     """Fewer than the spec's when the text ran out."""
@@ -21,7 +18,7 @@ class CalibrationReport(BaseModel):
     tokens: int
     seed: int
     sha256: str
-    """Of the token ids, as little-endian int32."""
+    """The digest of the token ids, as little-endian int32."""
     held_out_samples: int = 0
     held_out_sha256: str | None = None
     """Builds with the same digest were measured on the same tokens."""

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from app.core.model.families import FUSED_GROUPS, Family, FusedExperts, family_of
+from app.core.families import Family, family_of
+from app.core.families.attention import DeltaNet
+from app.core.families.family import PLAIN_COLUMN, FusedExperts, Projection
 from app.core.model.files import ModelFiles
 from app.core.model.headers import Tensor
 
@@ -36,24 +38,25 @@ _MTP = re.compile(r"(^|\.)mtp\.")
 _LM_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 _EMBEDDING = re.compile(r"embed|(^|\.)w[tp]e\.")
 _LAYER = re.compile(r"(.*?\.)(\d+)\.")
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,8})\.")
 _ROUTER = re.compile(r"\.(gate|router|router\.\w+)\.(weight|bias)$")
 _MLP = re.compile(r"\.(mlp|feed_forward|ffn|shared_mlp|shared_experts?|fc\d)\.")
 _ATTENTION = re.compile(r"\.\w*(attn|attention)\.")
-_FUSED_NAME = {member: fused for fused, members in FUSED_GROUPS.items() for member in members}
+_DELTANET_GATES = tuple(f".{gate}.weight" for gate in DeltaNet.gates)
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
     """One projection, [rows, columns] = [outputs, inputs]. A fused 3-D tensor holds many."""
 
-    name: str  # In the source's namespace, with fused experts spelled one by one.
+    name: str  # This is the source's name for it, with fused experts spelled one by one.
     role: Role
     layer: int | None
     rows: int
     columns: int
     tensor: str
-    offset: int = 0  # Elements from the tensor's start. The projection's rows are contiguous from there.
+    offset: int = 0  # Its rows start so many elements into the tensor, and are contiguous from there.
+    in_vllm: Projection = PLAIN_COLUMN
 
     @property
     def elements(self) -> int:
@@ -68,8 +71,19 @@ class Linear:
         """The vLLM layer that holds this projection. All of a layer's experts are one."""
         if expert := _EXPERT.match(self.name):
             return expert[1]
-        parent, _, projection = self.name.rpartition(".")
-        return f"{parent}.{_FUSED_NAME[projection]}" if projection in _FUSED_NAME else self.name
+        return self.matrix_name
+
+    @property
+    def matrix_name(self) -> str:
+        """The projection together with those that vLLM stacks on it, such as one expert's gate and up."""
+        fused = self.in_vllm.fused_into
+        return f"{self.name.rpartition('.')[0]}.{fused}" if fused else self.name
+
+    @property
+    def expert(self) -> int | None:
+        """Its number among the routed experts of its layer."""
+        expert = _EXPERT.match(self.name)
+        return int(expert[2]) if expert else None
 
 
 @dataclass(frozen=True)
@@ -77,8 +91,8 @@ class Anatomy:
     files: ModelFiles
     family: Family
     layers_prefix: str  # Such as `model.language_model.layers.`.
-    roles: dict[str, Role]  # Of every tensor.
-    linears: list[Linear]  # Every projection, whether it may be quantized or not.
+    roles: dict[str, Role]  # Every tensor has one.
+    linears: list[Linear]  # These are all the projections, whether they may be quantized or not.
 
     @property
     def language_prefix(self) -> str:
@@ -119,13 +133,14 @@ def dissect(files: ModelFiles) -> Anatomy:
     for name, tensor in files.tensors.items():
         layer = _layer_of(name, layers_prefix)
         if layer is not None and isinstance(depth, int) and layer >= depth:
-            role = Role.MTP  # DeepSeek and GLM number their MTP layers after the last real one.
+            role = Role.MTP  # Some models number their MTP layers after the last real one.
         else:
             role = Role.EXPERTS if name in fused else _role_of(name, tensor, in_layer=layer is not None)
         roles[name] = role
         if len(tensor.shape) == 2 and name.endswith(".weight") and not _is_table(name, role):
             linears.append(Linear(name.removesuffix(".weight"), role, layer, tensor.shape[0], tensor.shape[1], name))
     linears += [expert for expert in experts if roles[expert.tensor] is Role.EXPERTS]
+    linears = [replace(linear, in_vllm=family.projection(linear.projection)) for linear in linears]
     linears.sort(key=lambda linear: (linear.layer is None, linear.layer or 0, linear.name))
     return Anatomy(files, family, layers_prefix, roles, linears)
 
@@ -168,7 +183,7 @@ def _role_of(name: str, tensor: Tensor, in_layer: bool) -> Role:
         return Role.SMALL
     if ".shared_expert_gate." in name:
         return Role.SHARED_EXPERT_GATES
-    if name.endswith((".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight")):
+    if name.endswith(_DELTANET_GATES):
         return Role.DELTANET_GATES
     if in_layer and len(tensor.shape) == 2 and name.endswith(".weight"):
         for pattern, role in ((_EXPERT, Role.EXPERTS), (_MLP, Role.MLP), (_ATTENTION, Role.ATTENTION)):
@@ -188,7 +203,7 @@ def _unfuse_experts(files: ModelFiles, family: Family, layers_prefix: str) -> It
             if down_name not in files.tensors or len(files.tensors[down_name].shape) != 3:
                 continue
             count, hidden, inner = files.tensors[down_name].shape
-            # Transposed and interleaved layouts (Llama 4, gpt-oss) stay unrecognised rather than misread.
+            # Transposed and interleaved layouts stay unrecognised rather than misread.
             if tensor.shape != (count, 2 * inner, hidden) or not tensor.elements:
                 continue
             size = inner * hidden

@@ -1,13 +1,15 @@
 """What a saved checkpoint holds: the plan counts it and the export writes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from app.core.assignment import Assignment
 from app.core.model.anatomy import Anatomy, Linear, Role
 from app.core.model.files import is_processor_file
 from app.core.model.headers import Tensor
 from app.core.model.naming import Namespace, Naming
+from app.core.schemes import Method, Treatment
 
 _INHERITED_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "transformers_version")
 
@@ -18,18 +20,37 @@ class Carried:
 
     tensor: Tensor
     role: Role
-    lent: bool  # From the `wrapper_from` model.
+    lent: bool  # It comes from the `wrapper_from` model.
 
 
 @dataclass(frozen=True)
 class Contents:
     naming: Naming
-    quantized: list[Linear]
+    assignment: Assignment = field(default_factory=Assignment)
     wrapper: Anatomy | None = None
 
     @property
     def source(self) -> Anatomy:
         return self.naming.source
+
+    @cached_property
+    def methods(self) -> dict[str, Method]:
+        """The method of each quantized module, by the source's name for it."""
+        by_layer = {layer: group.method for group in self.assignment.groups for layer in group.layers or ()}
+        return {item.name: method for item in self.source.linears if (method := by_layer.get(item.fused_name))}
+
+    @cached_property
+    def treatments(self) -> dict[str, Treatment]:
+        """The scheme and algorithm of each quantized module, by the source's name for it."""
+        by_method = {id(group.method): group.method.treatment() for group in self.assignment.groups}
+        return {name: by_method[id(method)] for name, method in self.methods.items()}
+
+    @cached_property
+    def quantized(self) -> list[Linear]:
+        return [linear for linear in self.source.linears if linear.name in self.methods]
+
+    def modules_of(self, method: Method) -> list[Linear]:
+        return [linear for linear in self.quantized if self.methods[linear.name] is method]
 
     @cached_property
     def lent_roles(self) -> tuple[Role, ...]:
@@ -40,7 +61,7 @@ class Contents:
 
     @cached_property
     def carried(self) -> dict[str, Carried]:
-        """By saved name."""
+        """The tensors that are copied, by their saved names."""
         replaced = {linear.tensor for linear in self.quantized}
         carried = {
             self.naming.rename(name, role): Carried(self.source.files.tensors[name], role, lent=False)
@@ -55,8 +76,7 @@ class Contents:
     @property
     def plain_linears(self) -> dict[str, Linear]:
         """The projections that stay as they are, by saved name."""
-        quantized = {linear.name for linear in self.quantized}
-        plain = [item for item in self.source.linears if item.name not in quantized and self.naming.keeps(item.role)]
+        plain = [item for item in self.source.linears if item.name not in self.methods and self.naming.keeps(item.role)]
         if self.wrapper:
             plain += [linear for linear in self.wrapper.linears if linear.role in self.lent_roles]
         return {self.naming.rename(linear.name, linear.role): linear for linear in plain}
@@ -86,7 +106,7 @@ class Contents:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """Without `quantization_config`."""
+        """The checkpoint's config.json, before `quantization_config` is added."""
         files, family = self.source.files, self.source.family
         inherited = {key: files.config[key] for key in _INHERITED_KEYS if key in files.config}
         if self.naming.namespace is Namespace.TEXT:

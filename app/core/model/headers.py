@@ -7,16 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from app.core.dtypes import DTYPE_BYTES
 from app.core.errors import QuantkilnError
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
-DTYPE_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
-    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
-    **dict.fromkeys(("U32", "I32", "F32"), 4),
-    **dict.fromkeys(("U64", "I64", "F64"), 8),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +19,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     file: str
-    start: int  # From the start of the file, not of its data section.
+    start: int  # This counts from the start of the file, not of its data section.
 
     @property
     def elements(self) -> int:

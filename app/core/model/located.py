@@ -5,19 +5,30 @@ from dataclasses import dataclass
 
 import yaml
 
+from app.core.fields import Record
 from app.core.model.files import ModelFiles, ReadStart
 from app.core.model.templates import chat_templates
-from app.core.plan.types import ModelRef
 
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
 _CARD_BYTES = 64 * 1024
+
+
+class ModelRef(Record):
+    id: str
+    """A Hub id or an absolute folder path."""
+    commit: str | None = None
+    """The pinned commit of a Hub model."""
+    fingerprint: str
+    """Changes whenever the model does: the commit, or a digest of a folder's names, sizes and times."""
+    license: str | None = None
+    """The licence that the model card states. Null when it states none."""
 
 
 @dataclass(frozen=True)
 class LocatedModel:
     ref: ModelRef
     files: ModelFiles
-    chat_template: str = ""  # The text of all that it has.
+    chat_template: str = ""  # This is the text of all its templates, joined.
 
 
 def template_text(files: ModelFiles, read_start: ReadStart) -> str:

@@ -2,11 +2,16 @@
 
 import re
 
+from app.core.families import FAMILIES, Family
 from app.core.model.anatomy import outside_decoder
 
 _IN_LAYER = re.compile(r"\.(\d{1,8})\.(.+)")
 _EXPERT = re.compile(r"\bexperts\.(\d+)\.(\w+)$")
-_EXPERT_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_EXPERT_PROJECTIONS = {
+    own: usual
+    for family in FAMILIES
+    for own, usual in zip(family.expert_projections, Family.expert_projections, strict=True)
+}
 
 Position = tuple[int, str]
 

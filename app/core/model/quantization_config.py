@@ -11,62 +11,56 @@ from typing import Any
 from app import __version__
 from app.core.model.anatomy import Linear, Role, outside_decoder
 from app.core.model.contents import Contents
-from app.core.plan.types import WeightFormat
-from app.core.spec import Gptq, Nvfp4
-from app.core.spec.recipe import NVFP4_GROUP_SIZE
+from app.core.model.files import CONFIG_FILE
+
+QUANTIZE_CONFIG_FILE = "quantize_config.json"
+
+_QUANTIZER = {"quantizer": [f"quantkiln:{__version__}"]}
 
 
-def quantization_config(contents: Contents, method: Gptq | Nvfp4, weight_format: WeightFormat) -> dict[str, Any]:
-    if isinstance(method, Gptq) and weight_format == "gptq":
-        return {
-            "quant_method": "gptq",
-            "checkpoint_format": "gptq",
-            "bits": method.bits,
-            "group_size": method.group_size,
-            "sym": True,
-            "desc_act": False,
-            "lm_head": False,
-            "pack_dtype": "int32",
-            "dynamic": gptq_exclusions(contents),
-            "meta": _recipe_notes(method),
-        }
+def quantization_config(contents: Contents) -> dict[str, Any]:
+    return _WRITERS[contents.assignment.container](contents)
+
+
+def config_files(contents: Contents) -> dict[str, dict[str, Any]]:
+    """config.json, and for the GPTQ container the second copy of the settings that GPTQModel reads."""
+    described = quantization_config(contents)
+    second_copy = {QUANTIZE_CONFIG_FILE: described} if contents.assignment.container == "gptq" else {}
+    return {CONFIG_FILE: contents.config | {"quantization_config": described}, **second_copy}
+
+
+def _gptq_container(contents: Contents) -> dict[str, Any]:
+    [group], [scheme] = contents.assignment.groups, contents.assignment.schemes
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq",
+        "bits": scheme.bits,
+        "group_size": scheme.group_size,
+        "sym": True,
+        "desc_act": False,
+        "lm_head": False,
+        "pack_dtype": "int32",
+        "dynamic": gptq_exclusions(contents),
+        "meta": _QUANTIZER | group.method.notes(),
+    }
+
+
+def _compressed_tensors(contents: Contents) -> dict[str, Any]:
+    [group], [scheme] = contents.assignment.groups, contents.assignment.schemes
     plain = contents.plain_linears
     # Runtimes rename the inside of a vision tower freely, so its root is ignored as a whole.
     roots = [f"re:{pattern}" for pattern in _root_patterns(plain)]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": weight_format,
-        "config_groups": {"group_0": {"targets": ["Linear"], "format": weight_format, **compression_scheme(method)}},
+        "format": scheme.format,
+        "config_groups": {"group_0": {"targets": ["Linear"], "format": scheme.format, **scheme.config_group()}},
         "ignore": [*dict.fromkeys([*(name for name in plain if not outside_decoder(name)), "lm_head"]), *roots],
-        "meta": _recipe_notes(method),
+        "meta": _QUANTIZER | group.method.notes(),
     }
 
 
-def _recipe_notes(method: Gptq | Nvfp4) -> dict[str, Any]:
-    """Loaders ignore these. They tell an audit how far the weights were meant to move."""
-    notes: dict[str, Any] = {"quantizer": [f"quantkiln:{__version__}"]}
-    if isinstance(method, Gptq):
-        notes |= method.model_dump(include={"qep", "scale_search", "act_order"}, exclude_none=True)
-        if method.qep:
-            notes["qep_alpha"] = method.qep_alpha
-    return notes
-
-
-def compression_scheme(method: Gptq | Nvfp4) -> dict[str, Any]:
-    """In compressed-tensors' terms."""
-    if isinstance(method, Gptq):
-        integers = {"num_bits": method.bits, "type": "int", "strategy": "group", "group_size": method.group_size}
-        return {"weights": integers | {"symmetric": True, "dynamic": False}}
-    fp4 = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "tensor_group",
-        "group_size": NVFP4_GROUP_SIZE,
-        "symmetric": True,
-        "scale_dtype": "torch.float8_e4m3fn",
-    }
-    return {"weights": fp4 | {"dynamic": False}, "input_activations": fp4 | {"dynamic": "local"}}
+_WRITERS = {"gptq": _gptq_container, "compressed-tensors": _compressed_tensors}
 
 
 def gptq_exclusions(contents: Contents) -> dict[str, dict[str, Any]]:

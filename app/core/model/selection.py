@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import re2
@@ -19,7 +20,7 @@ _PRESET_ROLES = {"all_linear": QUANTIZABLE_ROLES, "mlp_only": (Role.MLP, Role.EX
 @dataclass(frozen=True)
 class Selection:
     quantized: list[Linear]
-    ignored: list[Linear]  # In the preset, but taken out by `modules.ignore`.
+    ignored: list[Linear]  # The preset has these, but `modules.ignore` takes them out.
     problems: list[Problem]
 
 
@@ -71,6 +72,10 @@ def select_modules(source: Anatomy, modules: Modules, seconds: float = math.inf)
         [linear for linear in candidates if hits[linear.name]],
         problems,
     )
+
+
+def fused_layers(linears: Iterable[Linear]) -> list[str]:
+    return list(dict.fromkeys(linear.fused_name for linear in linears))
 
 
 def _as_regex(pattern: str) -> str:

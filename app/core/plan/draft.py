@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
+from app.core.assignment import Assignment, Group
+from app.core.backends import Backend
 from app.core.hardware import Stage, WorkerFacts
-from app.core.model.anatomy import Anatomy, Linear, dissect
+from app.core.model.anatomy import Anatomy, Linear, Role, dissect
 from app.core.model.contents import Contents
 from app.core.model.dimensions import Dimensions, dimensions_of
 from app.core.model.files import ModelFiles
 from app.core.model.naming import Naming, namespace_for
-from app.core.model.selection import PATTERN_SECONDS, Selection, select_modules
+from app.core.model.selection import PATTERN_SECONDS, Selection, fused_layers, select_modules
 from app.core.plan.backends import backend_obstacles
-from app.core.plan.types import WeightFormat
-from app.core.spec import Gptq, Nvfp4, Spec
-from app.core.spec.recipe import NVFP4_GROUP_SIZE, Backend, SaveFormat
+from app.core.schemes import Method, Situation
+from app.core.spec import Spec
+from app.core.spec.recipe import SaveFormat
 
 DEFAULT_CONTEXT = 8192
 
@@ -27,7 +29,7 @@ class Draft:
     wrapper: Anatomy | None
     dimensions: Dimensions
     selection: Selection
-    method: Gptq | Nvfp4
+    method: Method
     backend: Backend
     save_format: SaveFormat
     contents: Contents
@@ -35,17 +37,7 @@ class Draft:
 
     @property
     def quantized(self) -> list[Linear]:
-        return self.selection.quantized
-
-    @property
-    def group_size(self) -> int:
-        return group_size_of(self.method)
-
-    @property
-    def weight_format(self) -> WeightFormat:
-        if isinstance(self.method, Nvfp4):
-            return "nvfp4-pack-quantized"
-        return "gptq" if self.method.format == "gptq" else "pack-quantized"
+        return self.contents.quantized
 
     @property
     def max_model_len(self) -> int:
@@ -68,27 +60,25 @@ def draft_plan(
     save_format = _resolve_save_format(spec, source, target_vllm)
     naming = Naming(source, namespace_for(source, save_format, spec.modules.text_only))
     backend = _resolve_backend(spec, source)
+    method = spec.method.resolve(situation_of(backend, selection.quantized))
+    assignment = Assignment(groups=[Group(method=method, layers=fused_layers(selection.quantized))])
     return Draft(
         spec=spec,
         source=source,
         wrapper=wrapper,
         dimensions=dimensions_of(source),
         selection=selection,
-        method=_resolve_method(spec, backend, selection.quantized),
+        method=method,
         backend=backend,
         save_format=save_format,
-        contents=Contents(naming, selection.quantized, wrapper if save_format == "full_wrapper" else None),
+        contents=Contents(naming, assignment, wrapper if save_format == "full_wrapper" else None),
         target_vllm=target_vllm,
     )
 
 
-def group_size_of(method: Gptq | Nvfp4) -> int:
-    return NVFP4_GROUP_SIZE if isinstance(method, Nvfp4) else method.group_size or 128
-
-
-def fitting_group_size(linears: Sequence[Linear]) -> int | None:
-    widths = {linear.columns for linear in linears}
-    return next((size for size in (128, 64, 32) if all(width % size == 0 for width in widths)), None)
+def situation_of(backend: Backend, modules: Sequence[Linear]) -> Situation:
+    widths = frozenset(linear.columns for linear in modules)
+    return Situation(backend, widths, has_experts=any(linear.role is Role.EXPERTS for linear in modules))
 
 
 def is_older(version: str, other: str) -> bool:
@@ -106,19 +96,6 @@ def oldest_version(workers: Sequence[WorkerFacts], pool: Stage, package: str) ->
         if version and (oldest is None or is_older(version, oldest)):
             oldest = version
     return oldest
-
-
-def _resolve_method(spec: Spec, backend: Backend, quantized: Sequence[Linear]) -> Gptq | Nvfp4:
-    if isinstance(spec.method, Nvfp4):
-        return spec.method
-    defaults: dict[str, object] = {
-        "group_size": fitting_group_size(quantized) or 128,
-        "qep": False,
-        "format": "compressed-tensors" if backend == "llmcompressor" else "gptq",
-    }
-    if backend == "stream":  # The best recipe in docs/backends.md.
-        defaults |= {"qep": True, "scale_search": True, "act_order": True}
-    return spec.method.model_copy(update=defaults | spec.method.model_dump(exclude_none=True))
 
 
 def _resolve_backend(spec: Spec, source: Anatomy) -> Backend:

@@ -15,3 +15,8 @@ class Findings:
 
     def warn(self, code: str, at: str | None, message: str, hint: str) -> None:
         self.warnings.append(Problem(code=code, message=message, hint=hint, field=at))
+
+
+def within(parent: str, problem: Problem) -> Problem:
+    """A method's problem, with its field named from the root of the spec."""
+    return problem.model_copy(update={"field": f"{parent}.{problem.field}"})

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from app.core.families import FAMILIES
 from app.core.model.anatomy import Role
 from app.core.model.dimensions import dimensions_of
 from app.core.model.naming import Namespace
@@ -15,7 +16,8 @@ from app.core.text import format_bytes, some_of
 def check_save_format(draft: Draft, findings: Findings) -> None:
     family, model_type = draft.source.family, draft.source.files.model_type
     if draft.save_format == "full_wrapper" and family.wrapper is None:
-        message = f"full_wrapper is for Qwen3.5 and Qwen3.6 only, and this model's type is `{model_type}`."
+        wrapped = " and ".join(other.name for other in FAMILIES if other.wrapper)
+        message = f"full_wrapper is for {wrapped} only, and this model's type is `{model_type}`."
         findings.refuse("full_wrapper_unsupported", "save_format", message, "Use save_format: native or auto.")
     elif draft.wrapper is not None:
         _check_wrapper(draft, findings)
@@ -54,7 +56,7 @@ def check_serving(draft: Draft, splitter: Splitter, serving: Serving, findings: 
         findings.refuse(
             "kv_cache_too_small",
             "serve.kv_cache_memory_bytes",
-            f"One request of {draft.max_model_len:,} tokens needs {format_bytes(cache)} of KV cache on each card, "
+            f"One request of {draft.max_model_len:,} tokens needs {format_bytes(cache)} of KV cache on each GPU, "
             f"and serve.kv_cache_memory_bytes gives {format_bytes(given)}.",
             "Raise it, or lower serve.max_model_len.",
         )
@@ -68,7 +70,7 @@ def check_serving(draft: Draft, splitter: Splitter, serving: Serving, findings: 
                 f"The weights and {held} of cache exceed vLLM's share of {size} x {fit.memory_gib:g} GiB.",
                 f"Use tensor_parallel_size {fit.cards}, or lower {smaller}."
                 if fit.cards
-                else f"Use larger cards, or lower {smaller}.",
+                else f"Use larger GPUs, or lower {smaller}.",
             )
 
 

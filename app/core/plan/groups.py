@@ -15,7 +15,7 @@ _REASONS: dict[str, str] = {
     Role.NORMS: "Tiny, and they scale everything after them.",
     Role.ROUTERS: "A small error sends a token to another expert.",
     Role.SHARED_EXPERT_GATES: "A single output: too small for the kernels.",
-    Role.DELTANET_GATES: "Narrower than Marlin's tile once split across cards.",
+    Role.DELTANET_GATES: "Narrower than Marlin's tile once split across GPUs.",
     Role.VISION: "Calibration is text, so it never reaches the vision tower.",
     Role.MTP: "Multi-token prediction does not run during calibration.",
     Role.SMALL: "Biases, convolutions and other small tensors.",

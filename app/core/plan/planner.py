@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from app.core.errors import Problem
 from app.core.hardware import WorkerFacts
 from app.core.model.anatomy import Role
-from app.core.model.located import LocatedModel
+from app.core.model.located import LocatedModel, ModelRef
 from app.core.plan import sizes
 from app.core.plan.draft import Draft, draft_plan
 from app.core.plan.findings import Findings
 from app.core.plan.format_checks import check_save_format, check_serving
 from app.core.plan.groups import plan_modules
-from app.core.plan.parallel import Splitter, bytes_per_card, plan_serving
+from app.core.plan.parallel import Splitter, bytes_per_gpu, plan_serving
+from app.core.plan.proof_checks import serving_problems
 from app.core.plan.recipe_checks import check_recipe, check_template
 from app.core.plan.resources import check_versions, check_workers
 from app.core.plan.source_checks import check_source, quantization_of
-from app.core.plan.types import ModelRef, Output, Plan, SourceModel
-from app.core.serving import serving_problems
+from app.core.plan.types import Output, Plan, SourceModel
 from app.core.spec import Spec
 
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -48,11 +48,12 @@ def make_plan(
         source=_describe_source(draft, source.ref),
         wrapper=wrapper.ref if wrapper else None,
         method=draft.method,
+        assignment=draft.contents.assignment,
         backend=draft.backend,
         save_format=draft.save_format,
         output=_describe_output(draft),
         modules=plan_modules(draft),
-        estimate=sizes.estimate(draft, downloaded, bytes_per_card(draft, weight_bytes, 1)),
+        estimate=sizes.estimate(draft, downloaded, bytes_per_gpu(draft, weight_bytes, 1)),
         tensor_parallel_sizes=parallel_sizes,
         serving=serving,
         target_vllm=draft.target_vllm,
@@ -76,7 +77,7 @@ def _describe_source(draft: Draft, ref: ModelRef) -> SourceModel:
     for tensor in files.tensors.values():
         by_dtype[tensor.dtype] += tensor.elements
     dtype = by_dtype.most_common(1)[0][0] if by_dtype else "BF16"
-    experts = {item.name.split(".")[-2] for item in draft.source.linears if item.role is Role.EXPERTS}
+    experts = {item.expert for item in draft.source.linears if item.role is Role.EXPERTS}
     return SourceModel(
         **ref.model_dump(),
         model_type=files.model_type,
@@ -99,7 +100,7 @@ def _describe_output(draft: Draft) -> Output:
         first, second, *_ = [*name.split("."), ""]
         prefixes.add(f"{first}.{second}.*" if first == "model" else f"{first}.*")
     return Output(
-        format=draft.weight_format,
+        format=contents.assignment.format,
         model_type=str(contents.config.get("model_type", "")),
         architecture=_architecture(contents.config.get("architectures")),
         prefixes=sorted(prefixes),

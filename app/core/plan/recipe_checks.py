@@ -6,12 +6,11 @@ from collections import defaultdict
 from app.core.datasets.options import least_dataset_tokens, no_chat_template
 from app.core.model.anatomy import Linear, Role
 from app.core.plan.backends import backend_obstacles
-from app.core.plan.draft import Draft, fitting_group_size
-from app.core.plan.findings import Findings
-from app.core.spec import Gptq, Nvfp4, Spec
+from app.core.plan.draft import Draft, situation_of
+from app.core.plan.findings import Findings, within
+from app.core.schemes import Method
+from app.core.spec import Spec
 from app.core.text import some_of
-
-_GPTQ_OUTPUT_MULTIPLE = 32
 
 
 def check_recipe(draft: Draft, calibration_tokens: int | None, findings: Findings) -> None:
@@ -23,11 +22,9 @@ def check_recipe(draft: Draft, calibration_tokens: int | None, findings: Finding
 
 
 def _check_method(draft: Draft, findings: Findings) -> None:
-    method = draft.method
     findings.problems += backend_obstacles(draft.spec, draft.source.family, draft.backend)
-    if isinstance(method, Gptq) and not method.qep and method.qep_alpha != Gptq().qep_alpha:
-        message = "method.qep_alpha has no effect while method.qep is off."
-        findings.refuse("option_unused", "method.qep_alpha", message, "Set method.qep to true, or remove it.")
+    cautions = draft.spec.method.cautions(situation_of(draft.backend, draft.quantized))
+    findings.warnings += [within("method", caution) for caution in cautions]
 
 
 def _check_selection(draft: Draft, findings: Findings) -> None:
@@ -39,7 +36,7 @@ def _check_selection(draft: Draft, findings: Findings) -> None:
         )
         findings.refuse("nothing_to_quantize", "modules", "No module would be quantized.", hint)
     quantized: defaultdict[str, list[Linear]] = defaultdict(list)
-    for linear in draft.quantized:
+    for linear in draft.selection.quantized:
         quantized[linear.fused_name].append(linear)
     split = {linear.fused_name: linear for linear in draft.selection.ignored if linear.fused_name in quantized}
     if split:
@@ -51,33 +48,35 @@ def _check_selection(draft: Draft, findings: Findings) -> None:
             f"{quantized[fused][0].name} is not.",
             "Ignore all of the group or none: q/k/v, gate/up, qkv/z, or all the experts of a layer.",
         )
-    has_experts = any(linear.role is Role.EXPERTS for linear in draft.quantized)
-    if isinstance(draft.method, Nvfp4) and has_experts and not draft.method.calibrate_all_experts:
-        message = "An expert that calibration never reaches gets no activation scale of its own."
-        findings.warn("experts_may_starve", "method.calibrate_all_experts", message, "Leave it on.")
 
 
 def _check_widths(draft: Draft, findings: Findings) -> None:
-    group = draft.group_size
-    if uneven := [linear for linear in draft.quantized if linear.columns % group]:
-        fitting = fitting_group_size(draft.quantized) if isinstance(draft.method, Gptq) else None
+    method, modules = draft.method, draft.quantized
+    scheme = method.treatment().scheme
+    if uneven := _uneven(method, modules, "columns"):
+        variants = ((name, value) for name, value in method.finer_variants())
+        fix = next(
+            (item for item in variants if not _uneven(method.model_copy(update=dict([item])), modules, "columns")), None
+        )
         findings.refuse(
             "group_size_mismatch",
             "method.group_size",
-            f"Group size {group} does not divide the input width {some_of(sorted({item.columns for item in uneven}))} "
+            f"Group size {scheme.group_size} does not divide the input width "
+            f"{some_of(sorted({item.columns for item in uneven}))} "
             f"of {len(uneven)} modules ({_projections(uneven)}), so vLLM could not load them.",
-            f"Set method.group_size to {fitting}." if fitting else f"Add {_projections(uneven)} to modules.ignore.",
+            f"Set method.{fix[0]} to {fix[1]}." if fix else f"Add {_projections(uneven)} to modules.ignore.",
         )
-    if not isinstance(draft.method, Gptq):
-        return
-    if narrow := [linear for linear in draft.quantized if linear.rows % _GPTQ_OUTPUT_MULTIPLE]:
-        message = f"{narrow[0].name} has {narrow[0].rows} outputs; GPTQ packs them in {_GPTQ_OUTPUT_MULTIPLE}s."
+    if narrow := _uneven(method, modules, "rows"):
+        multiple = scheme.multiples(narrow[0].role is Role.EXPERTS).rows
+        message = f"{narrow[0].name} has {narrow[0].rows} outputs; {method.title} packs them in {multiple}s."
         findings.refuse("output_width_mismatch", "modules", message, f"Add {_projections(narrow)} to modules.ignore.")
-    if isinstance(draft.spec.method, Gptq) and draft.spec.method.group_size is None and group != 128:
-        message = f"The usual group size of 128 does not divide this model's widths, so {group} is used."
-        findings.warn(
-            "group_size_lowered", "method.group_size", message, f"Set method.group_size to {group} to say so."
-        )
+
+
+def _uneven(method: Method, modules: list[Linear], side: str) -> list[Linear]:
+    scheme = method.treatment().scheme
+    return [
+        item for item in modules if getattr(item, side) % getattr(scheme.multiples(item.role is Role.EXPERTS), side)
+    ]
 
 
 def _check_calibration(draft: Draft, available: int | None, findings: Findings) -> None:
@@ -89,7 +88,8 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
 
     asked = calibration.samples * calibration.max_length
     # A Hessian from fewer tokens than its width is singular.
-    widest = max((linear.columns for linear in draft.quantized), default=0) if isinstance(draft.method, Gptq) else 0
+    solved = (item for item in draft.quantized if draft.contents.treatments[item.name].algorithm.solver == "gptq")
+    widest = max((linear.columns for linear in solved), default=0)
     if asked < widest:
         message = (
             f"{asked:,} calibration tokens are fewer than the widest input, {widest:,}, so its Hessian is singular."
@@ -114,7 +114,7 @@ def check_template(spec: Spec, template: str, calibration_has_chats: bool, findi
     if calibration_has_chats and not template:
         findings.problems.append(no_chat_template().problem)
     for index, mode in enumerate(spec.evaluate.modes if spec.evaluate else ()):
-        # Not a refusal: vLLM's parsers and some tokenizers read these too.
+        # This is only a warning, since vLLM's parsers and some tokenizers read these too.
         if unread := [name for name in mode.chat_template_kwargs if not re.search(rf"\b{re.escape(name)}\b", template)]:
             findings.warn(
                 "template_option_unread",

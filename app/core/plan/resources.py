@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from app.core.hardware import Stage, WorkerFacts
 from app.core.plan.draft import is_older, oldest_version
 from app.core.plan.findings import Findings
+from app.core.plan.proof_checks import gpus_for_verify
 from app.core.plan.types import Plan
-from app.core.serving.needs import gpus_for_verify, needs_original
 from app.core.spec import Spec
 from app.core.text import format_bytes
 
@@ -26,14 +26,14 @@ def shortfall(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
     else:
         count = min(spec.serve.tensor_parallel_size, max(len(worker.gpus), 1))
         vram, ram, disk = needs.serve_bytes // count, 0, needs.output_bytes
-        if needs_original(spec) and plan.source and plan.source.commit:
+        if spec.needs_original and plan.source and plan.source.commit:
             disk += plan.source.bytes
     if not worker.gpus and count == 1:
         ram += vram
     elif len(worker.gpus) < count:
         return f"needs {count} GPUs, and the worker has {len(worker.gpus)}"
-    elif (card := sorted(gpu.memory_bytes for gpu in worker.gpus)[-count]) < vram:
-        return f"needs {format_bytes(vram)} of GPU memory, and the worker has {format_bytes(card)}"
+    elif (smallest := sorted(gpu.memory_bytes for gpu in worker.gpus)[-count]) < vram:
+        return f"needs {format_bytes(vram)} of GPU memory, and the worker has {format_bytes(smallest)}"
     for name, needed, present in (("RAM", ram, worker.ram_bytes), ("free disk", disk, worker.disk_bytes)):
         if needed > present:
             return f"needs {format_bytes(needed)} of {name}, and the worker has {format_bytes(present)}"

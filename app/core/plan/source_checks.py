@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from app.core.dtypes import FLOAT_DTYPES
+from app.core.families import Family
+from app.core.families.generic import WITHOUT_LINEAR_LAYERS
 from app.core.model.anatomy import QUANTIZABLE_ROLES, Anatomy, Linear, Role
-from app.core.model.families import BLOCK_PROJECTIONS
 from app.core.model.files import ModelFiles
 from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings
 from app.core.text import some_of
 
-_FLOAT_DTYPES = ("BF16", "F16", "F32")
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".quant_map", ".scales")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _MOST_UNRECOGNISED = 0.05
@@ -22,7 +23,7 @@ def quantization_of(files: ModelFiles) -> str | None:
         if stated := config.get("quantization_config") or config.get("compression_config"):
             return str(stated.get("quant_method", "see its config")) if isinstance(stated, dict) else "see its config"
     for name, tensor in files.tensors.items():
-        if name.endswith(_PACKED_SUFFIXES) or (name.endswith("proj.weight") and tensor.dtype not in _FLOAT_DTYPES):
+        if name.endswith(_PACKED_SUFFIXES) or (name.endswith("proj.weight") and tensor.dtype not in FLOAT_DTYPES):
             return f"it holds {name} as {tensor.dtype}"
     return None
 
@@ -53,7 +54,7 @@ def _check_family(draft: Draft, findings: Findings) -> None:
     files = draft.source.files
     architectures = str(files.config.get("architectures") or "ForCausalLM")
     generates = any(kind in architectures for kind in ("CausalLM", "ConditionalGeneration", "LMHead"))
-    if not files.model_type or not generates or files.config.get("is_encoder_decoder") or files.model_type == "gpt2":
+    if files.model_type in ("", *WITHOUT_LINEAR_LAYERS) or not generates or files.config.get("is_encoder_decoder"):
         message = f"`{files.model_type or 'no model_type'}` is not a decoder-only language model of Linear layers."
         if draft.source.family.known:
             message = f"The config's architecture is {architectures}, which generates no text."
@@ -78,7 +79,7 @@ def _check_complete(draft: Draft, findings: Findings) -> None:
         if number not in layers:
             missing.append(f"layer {number}")
         elif source.family.known:
-            missing += _missing_from_layer(number, layers[number])
+            missing += _missing_from_layer(source.family, number, layers[number])
     if source.family.known and not source.tensors_of(Role.EMBEDDINGS):
         missing.append("the embeddings")
     if (source.settings | source.files.config).get("tie_word_embeddings") is False and not source.tensors_of(
@@ -98,8 +99,8 @@ def _contradictions(draft: Draft) -> Iterator[str]:
     dense = not source.tensors_of(Role.EXPERTS)
     implied = {
         ("o_proj", "rows"): ("hidden_size", shape.hidden),
-        ("o_proj", "columns"): ("num_attention_heads x head_dim", shape.heads * shape.head_dim),
-        ("k_proj", "rows"): ("num_key_value_heads x head_dim", shape.kv_heads * shape.head_dim),
+        ("o_proj", "columns"): ("num_attention_heads x head_dim", shape.heads.count * shape.heads.width),
+        ("k_proj", "rows"): ("num_key_value_heads x head_dim", shape.heads.key_value * shape.heads.width),
         ("down_proj", "columns"): ("intermediate_size", settings.get("intermediate_size") if dense else None),
         ("lm_head", "rows"): ("vocab_size", settings.get("vocab_size")),
     }
@@ -109,14 +110,14 @@ def _contradictions(draft: Draft) -> Iterator[str]:
             yield f"{name} is {stated!r:.20}, and {projection} has {found} {side}"
 
 
-def _missing_from_layer(number: int, linears: list[Linear]) -> Iterator[str]:
+def _missing_from_layer(family: Family, number: int, linears: list[Linear]) -> Iterator[str]:
     """transformers would fill these with random weights, and say so only in a log line."""
     blocks: defaultdict[tuple[Role, str], set[str]] = defaultdict(set)
     for linear in linears:
         if linear.role in QUANTIZABLE_ROLES:
             blocks[linear.role, linear.name.rpartition(".")[0]].add(linear.projection)
     for (_, block), present in blocks.items():
-        whole = next((whole for whole in BLOCK_PROJECTIONS if present <= whole), present)
+        whole = next((whole for whole in family.blocks if present <= whole), present)
         yield from (f"{block}.{projection}" for projection in sorted(whole - present))
     roles = [role for role, _ in blocks]
     routed = sum(linear.rows for linear in linears if linear.role is Role.ROUTERS)

@@ -1,28 +1,16 @@
 """The plan, as the API shows it and as steps read it."""
 
-from typing import Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import model_validator
 
+from app.core.assignment import Assignment
+from app.core.backends import Backend
 from app.core.errors import Problem
-from app.core.spec.recipe import Backend, Method, SaveFormat
-
-WeightFormat = Literal["gptq", "pack-quantized", "nvfp4-pack-quantized"]
-
-
-class _Part(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class ModelRef(_Part):
-    id: str
-    """A Hub id or an absolute folder path."""
-    commit: str | None = None
-    """The pinned commit of a Hub model."""
-    fingerprint: str
-    """Changes whenever the model does: the commit, or a digest of a folder's names, sizes and times."""
-    license: str | None = None
-    """From the model's card. Null when it states none."""
+from app.core.fields import Record
+from app.core.model.located import ModelRef
+from app.core.schemes import AnyMethod
+from app.core.spec.recipe import SaveFormat
 
 
 class SourceModel(ModelRef):
@@ -39,7 +27,7 @@ class SourceModel(ModelRef):
     context_length: int | None
 
 
-class ModuleGroup(_Part):
+class ModuleGroup(Record):
     name: str
     quantized: bool
     modules: int
@@ -49,15 +37,16 @@ class ModuleGroup(_Part):
     example: str
 
 
-class ModulePlan(_Part):
+class ModulePlan(Record):
     quantized: int = 0
     parameter_share: float = 0
     """The share of the saved model's parameters that is quantized."""
     groups: list[ModuleGroup] = []
 
 
-class Output(_Part):
-    format: WeightFormat
+class Output(Record):
+    format: str
+    """How the quantized weights are stored, such as `gptq` or `nvfp4-pack-quantized`."""
     model_type: str
     architecture: str | None
     prefixes: list[str]
@@ -68,36 +57,37 @@ class Output(_Part):
     min_vllm: str
 
 
-class Estimate(_Part):
+class Estimate(Record):
     output_bytes: int = 0
     vram_bytes: int = 0
     """The least GPU memory for the quantize stage. With more, batches grow."""
     ram_bytes: int = 0
     disk_bytes: int = 0
     serve_bytes: int = 0
-    """The least GPU memory, over all cards, for the verify stage."""
+    """The least GPU memory, over all GPUs, for the verify stage."""
 
 
-class CardFit(_Part):
+class CardFit(Record):
     memory_gib: float
     cards: int | None
     """The smallest valid tensor-parallel size that fits; null when none does."""
 
 
-class Serving(_Part):
+class Serving(Record):
     max_model_len: int
     kv_cache_bytes: int
-    """For one sequence of `max_model_len` tokens, on one card."""
+    """The cache for one sequence of `max_model_len` tokens, on one GPU."""
     cards: list[CardFit]
 
 
-class Plan(_Part):
+class Plan(Record):
     """When the model cannot be read at all, only `problems` is filled."""
 
     source: SourceModel | None = None
     wrapper: ModelRef | None = None
-    method: Method | None = None
+    method: AnyMethod | None = None
     """The spec's method with its defaults resolved."""
+    assignment: Assignment = Assignment()
     backend: Backend | None = None
     save_format: SaveFormat | None = None
     output: Output | None = None
@@ -114,8 +104,16 @@ class AcceptedPlan(Plan):
     """A plan with no problems, so every part is there. Jobs hold these."""
 
     source: SourceModel
-    method: Method
+    method: AnyMethod
     backend: Backend
     save_format: SaveFormat
     output: Output
     serving: Serving
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assign_released_plans(cls, data: Any) -> Any:
+        """Plans stored by 0.1.0 have a method and no assignment."""
+        if isinstance(data, dict) and "assignment" not in data:
+            return data | {"assignment": {"groups": [{"method": data.get("method")}]}}
+        return data

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from app.core.model.families import family_of
+from app.core.families import family_of
 from app.core.plan.types import AcceptedPlan
 from app.core.proof.quality import Tokens
 
@@ -44,7 +44,7 @@ class Reply(BaseModel):
     prompt_ending: str = ""  # Templates often open the thinking block themselves.
     tokens: list[int] = []
     text: str = ""
-    marked_text: str = ""  # With its special tokens, which a server leaves out.
+    marked_text: str = ""  # This keeps the special tokens, which a server leaves out.
     first_logprobs: dict[int, float] = {}  # The likeliest first tokens.
     reasoning: str = ""  # This and the next, as a server's parsers made them out.
     tool_calls: list[tuple[str, str]] = []

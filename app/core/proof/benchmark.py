@@ -8,9 +8,10 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from app.core.proof.verification import Engine, ReportPart
-from app.core.proof.workloads import Point
+from app.core.fields import Record
+from app.core.proof.verification import Engine
 from app.core.spec.proof import Layout, WorkloadName
+from app.core.workloads import Point
 
 Subject = Literal["quantized", "original"]
 
@@ -18,7 +19,7 @@ Subject = Literal["quantized", "original"]
 SATURATION_GAIN = 1.15
 
 
-class Percentiles(ReportPart):
+class Percentiles(Record):
     p50: float
     p95: float
     p99: float
@@ -29,7 +30,7 @@ class Percentiles(ReportPart):
         return cls(p50=p50, p95=p95, p99=p99)
 
 
-class BenchmarkRow(ReportPart):
+class BenchmarkRow(Record):
     subject: Subject = "quantized"
     layout: Layout = Layout()
     workload: WorkloadName | None = None
@@ -54,7 +55,7 @@ class BenchmarkRow(ReportPart):
     """`tokens_per_second` over the original's at the same point."""
 
 
-class BenchmarkReport(ReportPart):
+class BenchmarkReport(Record):
     engine: Engine
     engine_version: str
     tool: str

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
+from app.core.fields import Record
 from app.core.proof.benchmark import Subject
-from app.core.proof.verification import ReportPart
 from app.core.spec.evaluate import Suite
 
 SUITE_TITLES: dict[Suite, str] = {"humaneval_plus": "HumanEval+", "mbpp_plus": "MBPP+"}
@@ -12,7 +12,7 @@ SUITE_TITLES: dict[Suite, str] = {"humaneval_plus": "HumanEval+", "mbpp_plus": "
 _Z_95 = 1.959964
 
 
-class Score(ReportPart):
+class Score(Record):
     subject: Subject
     suite: Suite
     mode: str
@@ -30,13 +30,13 @@ class Score(ReportPart):
     interval: tuple[float, float]
     """95%, Wilson's."""
     base_pass_at_1: float
-    """On the original HumanEval or MBPP tests alone."""
+    """pass@1 on the original HumanEval or MBPP tests alone."""
     truncated: int = 0
     """Answers cut off by `max_tokens` or the context."""
     failed_tasks: list[str]
 
 
-class EvaluationReport(ReportPart):
+class EvaluationReport(Record):
     harness: str
     rows: list[Score]
 

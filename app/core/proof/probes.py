@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from app.core.proof.behaviour import COLOURS, TOOL_ARGUMENT, TOOL_NAME, Behaviour, Reply, Topic
 from app.core.proof.verification import Probe, ProbeName, ProbeStatus
 
-Verdict = tuple[ProbeStatus, str]
+Judgement = tuple[ProbeStatus, str]
 
 _FAVOURITE_PROBABILITY = 0.05
 _LOOP_TOKENS = 16
@@ -26,7 +26,7 @@ def judge(original: Behaviour, quantized: Behaviour, finite: bool, skipped: Mapp
 
 def _verdicts(
     original: Behaviour, quantized: Behaviour, finite: bool, skipped: Mapping[Topic, str]
-) -> Iterator[tuple[ProbeName, Verdict]]:
+) -> Iterator[tuple[ProbeName, Judgement]]:
     if finite:
         yield "finite", ("passed", "Every log-probability is finite.")
     else:
@@ -34,7 +34,7 @@ def _verdicts(
     yield "generation", _continuations(original, quantized, _is_empty, "are empty")
     yield "repetition", _continuations(original, quantized, _loops, "loop")
 
-    judges: tuple[tuple[ProbeName, tuple[Topic, ...], Callable[[Behaviour, Behaviour], Verdict]], ...] = (
+    judges: tuple[tuple[ProbeName, tuple[Topic, ...], Callable[[Behaviour, Behaviour], Judgement]], ...] = (
         ("chat_template", ("chat",), _chat),
         ("image", COLOURS, _image),
         ("tool_calls", ("tools",), _tools),
@@ -70,7 +70,9 @@ def _is_a_toss_up(theirs: Reply, ours: Reply) -> bool:
     return plausible and max(theirs.first_logprobs.values()) < math.log(_FAVOURITE_PROBABILITY)
 
 
-def _continuations(original: Behaviour, quantized: Behaviour, has_fault: Callable[[Reply], bool], verb: str) -> Verdict:
+def _continuations(
+    original: Behaviour, quantized: Behaviour, has_fault: Callable[[Reply], bool], verb: str
+) -> Judgement:
     """Greedy decoding is chaotic, so a bad continuation or two prove nothing. A broken model spoils them all."""
     if errors := [reply.error for reply in quantized.continuations if reply.error]:
         return "failed", f"The request failed: {errors[0]}"
@@ -85,7 +87,7 @@ def _continuations(original: Behaviour, quantized: Behaviour, has_fault: Callabl
     return "failed" if known and ours == total and theirs <= 1 and not by_chance else "inconclusive", detail
 
 
-def _chat(original: Behaviour, quantized: Behaviour) -> Verdict:
+def _chat(original: Behaviour, quantized: Behaviour) -> Judgement:
     theirs, ours = original.replies.get("chat", _NO_REPLY), quantized.replies["chat"]
     if _is_empty(ours) and not theirs.error and not _is_empty(theirs) and not _is_a_toss_up(theirs, ours):
         return "failed", f"The answer is empty, where the original's begins {theirs.text[:60]!r}."
@@ -103,7 +105,7 @@ def _chat(original: Behaviour, quantized: Behaviour) -> Verdict:
     )
 
 
-def _image(original: Behaviour, quantized: Behaviour) -> Verdict:
+def _image(original: Behaviour, quantized: Behaviour) -> Judgement:
     ours = [quantized.replies[colour] for colour in COLOURS]
     theirs = [original.replies.get(colour, _NO_REPLY) for colour in COLOURS]
     answers = " and ".join(repr(reply.text.strip()[:40]) for reply in ours)
@@ -123,7 +125,7 @@ def _image(original: Behaviour, quantized: Behaviour) -> Verdict:
     return "failed", f"A red and a blue image give {answers}, far from the original's predictions."
 
 
-def _tools(original: Behaviour, quantized: Behaviour) -> Verdict:
+def _tools(original: Behaviour, quantized: Behaviour) -> Judgement:
     ours = quantized.replies["tools"]
     for name, arguments in ours.tool_calls:
         if name == TOOL_NAME and _is_json_object(arguments):
@@ -140,7 +142,7 @@ def _is_json_object(text: str) -> bool:
         return False
 
 
-def _reasoning(original: Behaviour, quantized: Behaviour) -> Verdict:
+def _reasoning(original: Behaviour, quantized: Behaviour) -> Judgement:
     theirs, ours = original.replies.get("reasoning", _NO_REPLY), quantized.replies["reasoning"]
     # Some parsers take any text without an end mark for reasoning, so that alone would pass a model that never thinks.
     marks = _THINKING_MARK.findall(theirs.prompt_ending + theirs.marked_text[:24])

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
+from app.core.fields import Record
 from app.core.serving.command import Difference
 
 Engine = Literal["vllm", "transformers"]
@@ -11,25 +10,21 @@ ProbeName = Literal["finite", "generation", "repetition", "chat_template", "imag
 ProbeStatus = Literal["passed", "failed", "inconclusive", "skipped"]
 
 
-class ReportPart(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class Probe(ReportPart):
+class Probe(Record):
     name: ProbeName
     status: ProbeStatus
     """`inconclusive`: it ran, but the original gives nothing to judge by. `skipped`: it could not run."""
     detail: str
 
 
-class Limit(ReportPart):
+class Limit(Record):
     name: Literal["perplexity_ratio", "top1_agreement", "kl_divergence"]
     value: float
     limit: float
     passed: bool
 
 
-class Quality(ReportPart):
+class Quality(Record):
     """The figures are null when the checkpoint gave non-finite values."""
 
     perplexity: float | None = None
@@ -46,7 +41,7 @@ class Quality(ReportPart):
     """Positions scored."""
 
 
-class Runtime(ReportPart):
+class Runtime(Record):
     """What ran the checkpoint."""
 
     engine: Engine
@@ -63,7 +58,7 @@ class Runtime(ReportPart):
     arguments: list[str] = []
     """What followed `vllm` in the tested command."""
     differences: list[Difference] = []
-    """Between the tested command and the published one."""
+    """The differences between the tested command and the published one."""
     kv_cache_tokens: int | None = None
     startup_seconds: float
     notes: list[str] = []

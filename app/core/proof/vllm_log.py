@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from app.core.errors import QuantkilnError
-from app.core.spec.recipe import Method
+from app.core.families import FAMILIES
+from app.core.schemes import Method
 
 # vLLM 0.32 gives GPTQ experts biases that default to zero, and then wants them from the checkpoint.
 ONLY_OPTIONAL_WEIGHTS_MISSING = "vllm_tracks_optional_weights"
@@ -37,11 +38,15 @@ class _Cause:
 
 
 _CAUSES = (
-    _Cause(
-        r"Invalid type of HuggingFace config.*Qwen3_5",
-        "vllm_needs_full_wrapper",
-        "This vLLM cannot load a text-only Qwen3.5 or 3.6",
-        "Set save_format to full_wrapper, or verify with vLLM 0.32 or later.",
+    *(
+        _Cause(
+            rf"Invalid type of HuggingFace config.*\b{family.wrapper.model_type}\b",
+            "vllm_needs_full_wrapper",
+            f"This vLLM cannot load a text-only {family.name}",
+            f"Set save_format to full_wrapper, or verify with vLLM {family.wrapper.text_only_since_vllm} or later.",
+        )
+        for family in FAMILIES
+        if family.wrapper
     ),
     _Cause(
         r"not initialized from checkpoint: \{(?:'[\w.]+\.w(?:13|2)_bias'(?:, )?)+\}",
@@ -65,7 +70,7 @@ _CAUSES = (
         r"is less than desired [GC]PU memory utilization",
         "vllm_out_of_memory",
         "Less memory is free than vLLM wants",
-        "End what else uses the card, or lower serve.gpu_memory_utilization.",
+        "End what else uses the GPU, or lower serve.gpu_memory_utilization.",
     ),
     _Cause(
         r"No available memory for the cache blocks|larger than the available KV cache|exceeds available Mamba cache",
@@ -78,13 +83,13 @@ _CAUSES = (
         r"OutOfMemoryError|CUDA (?:error: )?out of memory|can't allocate memory|^MemoryError|than requested memory",
         "vllm_out_of_memory",
         "vLLM ran out of memory",
-        "Lower serve.gpu_memory_utilization or serve.max_num_seqs, set serve.enforce_eager, or use more cards.",
+        "Lower serve.gpu_memory_utilization or serve.max_num_seqs, set serve.enforce_eager, or use more GPUs.",
     ),
     _Cause(
         r"Error in memory profiling",
         "vllm_out_of_memory",
-        "Another program used the card while vLLM measured it",
-        "Give vLLM the card to itself, or set serve.kv_cache_memory_bytes.",
+        "Another program used the GPU while vLLM measured it",
+        "Give vLLM the GPU to itself, or set serve.kv_cache_memory_bytes.",
     ),
     _Cause(
         r"parser requires the `\w+` package",
@@ -134,8 +139,8 @@ def read_facts(lines: Sequence[str]) -> LogFacts:
 
 def arithmetic_verified(method: Method, kernels: Sequence[str]) -> str:
     """FP4 activations count as verified only when every kernel is known to quantize them."""
-    if method.type == "gptq":
-        return f"W{method.bits}A16"
+    if not (scheme := method.treatment().scheme).quantizes_inputs:
+        return scheme.arithmetic
     if not kernels or not all(_FP4_ARITHMETIC.search(kernel) for kernel in kernels):
         return "weights only"
     return "W4A4, emulated" if any("emulation" in kernel.lower() for kernel in kernels) else "W4A4"

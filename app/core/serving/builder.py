@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from app.core.model.families import family_of
+from app.core.families import family_of
+from app.core.hardware import generation_of
 from app.core.plan.types import AcceptedPlan
 from app.core.serving.command import ServeCommand, Setting
 from app.core.spec import Spec
-from app.core.spec.proof import Serve
+from app.core.spec.proof import FIXED_KV_CACHE_SINCE_VLLM, Serve
 
-UNIFIED_MEMORY_SHARE = 0.78
-FIXED_KV_CACHE_SINCE_VLLM = "0.11"
 # Settings that come and go with a flag.
 _FOLLOWERS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
@@ -52,11 +51,6 @@ def parsers_for(serve: Serve, plan: AcceptedPlan) -> Parsers:
         family.tool_call_parser if serve.tool_call_parser == "auto" else serve.tool_call_parser,
         family.reasoning_parser if serve.reasoning_parser == "auto" else serve.reasoning_parser,
     )
-
-
-def memory_share(serve: Serve) -> float | None:
-    """None leaves it to vLLM."""
-    return serve.gpu_memory_utilization or (UNIFIED_MEMORY_SHARE if serve.unified_memory else None)
 
 
 def build_serve_command(
@@ -106,21 +100,21 @@ def _model_flags(spec: Spec, serve: Serve, plan: AcceptedPlan) -> Iterator[Setti
 
 
 def _hardware_flags(serve: Serve) -> Iterator[Setting]:
-    if (cards := serve.tensor_parallel_size) > 1:
-        yield _flag("--tensor-parallel-size", cards, f"Splits the weights and the KV cache over {cards} cards.")
+    if (gpus := serve.tensor_parallel_size) > 1:
+        yield _flag("--tensor-parallel-size", gpus, f"Splits the weights and the KV cache over {gpus} GPUs.")
     if (replicas := serve.data_parallel_size) > 1:
         yield _flag("--data-parallel-size", replicas, f"Runs {replicas} replicas behind one address.")
     if not serve.peer_to_peer and serve.layout.gpus > 1:
         yield _flag("--disable-custom-all-reduce", None, "vLLM's own all-reduce hangs without peer-to-peer links.")
-    if share := memory_share(serve):
+    if share := serve.memory_share:
         reason = (
-            "The share of each card for weights, activations and KV cache."
+            "The share of each GPU for weights, activations and KV cache."
             if serve.gpu_memory_utilization
             else "The host shares this memory, and vLLM's default share gets the process killed."
         )
         yield _flag("--gpu-memory-utilization", share, reason)
     if size := serve.kv_cache_memory_bytes:
-        yield _flag("--kv-cache-memory-bytes", size, "A fixed KV cache leaves the rest of the card to other programs.")
+        yield _flag("--kv-cache-memory-bytes", size, "A fixed KV cache leaves the rest of the GPU to other programs.")
     if limit := serve.max_num_seqs:
         yield _flag("--max-num-seqs", limit, "Bounds the requests that run at once, and so their memory.")
     if serve.enforce_eager:
@@ -137,17 +131,22 @@ def _parser_flags(parsers: Parsers) -> Iterator[Setting]:
 
 def _variables(serve: Serve) -> Iterator[Setting]:
     if not serve.peer_to_peer and serve.layout.gpus > 1:
-        yield _flag("NCCL_P2P_DISABLE", 1, "NCCL hangs trying peer-to-peer links that the cards do not have.")
+        yield _flag("NCCL_P2P_DISABLE", 1, "NCCL hangs trying peer-to-peer links that the GPUs do not have.")
         yield _flag("NCCL_IB_DISABLE", 1, "Keeps NCCL on shared memory instead of looking for InfiniBand.")
 
 
 def _notes(serve: Serve, plan: AcceptedPlan) -> Iterator[str]:
     yield "No `--quantization` flag is needed: vLLM reads the format from config.json."
-    if plan.method.type == "nvfp4":
-        yield "FP4 activations need a Blackwell GPU. On older cards vLLM runs the weights only, through Marlin."
+    for scheme in plan.assignment.schemes:
+        support = scheme.support(experts=False)
+        if support.native_from > support.runs_from:
+            yield (
+                f"{scheme.title} activations need {generation_of(support.native_from)} or later. "
+                "On older GPUs vLLM runs the weights only."
+            )
     if serve.layout.gpus > 1 and serve.peer_to_peer:
         yield (
-            "If it hangs on cards without peer-to-peer links, set `NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1` "
+            "If it hangs on GPUs without peer-to-peer links, set `NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1` "
             "and add `--disable-custom-all-reduce`."
         )
     elif serve.layout.gpus > 1:

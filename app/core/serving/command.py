@@ -35,7 +35,7 @@ class ServeCommand(BaseModel):
     flags: list[Setting]
     variables: list[Setting]
     min_vllm: str
-    packages: list[str] = []  # To install beside vLLM.
+    packages: list[str] = []  # These must be installed beside vLLM.
     notes: list[str] = []
 
     @property
@@ -48,7 +48,7 @@ class ServeCommand(BaseModel):
         return {variable.name: variable.value or "" for variable in self.variables}
 
     def render(self, multiline: bool = False) -> str:
-        """For a POSIX shell."""
+        """The command as a POSIX shell reads it."""
         start = [*(variable.render() for variable in self.variables), "vllm", "serve", shlex.quote(self.model)]
         return (" \\\n  " if multiline else " ").join([" ".join(start), *(flag.render() for flag in self.flags)])
 

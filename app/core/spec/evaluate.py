@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, StringConstraints, field_validator, model_validator
 
-from app.core.spec.base import Section
+from app.core.fields import Section
 
 Suite = Literal["humaneval_plus", "mbpp_plus"]
 MaxTokens = Annotated[int, Field(ge=16, le=131_072)]

@@ -17,7 +17,7 @@ from app.core.text import format_bytes
 MAX_SPEC_BYTES = 256 * 2**10
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
-"""With aliases expanded."""
+"""The most values that a spec may hold once its aliases are expanded."""
 
 _FieldPath = tuple[str, ...]
 _TAG = "tag:yaml.org,2002:"

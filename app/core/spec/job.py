@@ -6,11 +6,14 @@ from urllib.parse import unquote
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from app.core.spec.base import Section
+from app.core.backends import Backend
+from app.core.fields import Section
+from app.core.schemes import AnyMethod
+from app.core.schemes.gptq import Gptq
 from app.core.spec.evaluate import Evaluate
 from app.core.spec.proof import Benchmark, Serve, Verify
 from app.core.spec.publish import Publish
-from app.core.spec.recipe import Backend, Calibration, Gptq, Method, Modules, SaveFormat
+from app.core.spec.recipe import Calibration, Modules, SaveFormat
 
 _HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?"
@@ -29,7 +32,7 @@ class Spec(Section):
     """A Hub id or URL, or an absolute folder path."""
     revision: str | None = Field(default=None, min_length=1, max_length=256)
     """A branch, tag or commit of a Hub model. Unset: `main`. The plan pins it to a commit."""
-    method: Method = Gptq()
+    method: AnyMethod = Gptq()
     backend: Literal["auto", Backend] = "auto"
     modules: Modules = Modules()
     calibration: Calibration = Calibration()
@@ -55,6 +58,11 @@ class Spec(Section):
     def needs_verify_stage(self) -> bool:
         return any((self.verify, self.benchmark, self.evaluate))
 
+    @property
+    def needs_original(self) -> bool:
+        """Whether the verify stage serves the source model too."""
+        return any(section and section.compare_original for section in (self.benchmark, self.evaluate))
+
     @field_validator("publish")
     @classmethod
     def _publish_needs_the_gate(cls, publish: Publish | None, info: ValidationInfo) -> Publish | None:
@@ -64,16 +72,10 @@ class Spec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_shorthands(cls, data: Any) -> Any:
+    def _accept_hub_urls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         data = dict(data)
-        method = data.get("method")
-        if isinstance(method, str):
-            method = {"type": method}
-        if isinstance(method, dict):
-            kind = method.get("type", "gptq")
-            data["method"] = {**method, "type": kind.lower() if isinstance(kind, str) else kind}
         for key in ("model", "wrapper_from"):
             if isinstance(data.get(key), str):
                 data[key] = data[key].strip()

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from app.core.errors import InvalidSpecError, Problem
+from app.core.schemes import METHODS
 from app.core.spec.job import Spec
 
-_METHOD_TAGS = ("gptq", "nvfp4")
 _NOT_OFFERED = {
     "desc_act": "vLLM does not load grouped desc_act, so it is not offered. Remove the field.",
     "sym": "vLLM loads only symmetric GPTQ, so that is always used. Remove the field.",
@@ -55,7 +55,7 @@ def _describe(error: ErrorDetails) -> Problem:
 def _field_path(location: Sequence[int | str]) -> list[str]:
     """Drop the union member's tag that pydantic puts into a location."""
     path = [str(part) for part in location]
-    if len(path) > 2 and path[0] == "method" and path[1] in _METHOD_TAGS:
+    if len(path) > 2 and path[0] == "method" and path[1] in METHODS:
         del path[1]
     return path
 

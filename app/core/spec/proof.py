@@ -4,15 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from app.core.spec.base import Section
+from app.core.fields import Section
 
 ParserName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
 WorkloadName = Literal["short", "code", "long", "reasoning"]
 
+UNIFIED_MEMORY_SHARE = 0.78
+FIXED_KV_CACHE_SINCE_VLLM = "0.11"
+
 
 class Layout(Section):
     tensor_parallel_size: int = Field(default=1, ge=1, le=64)
-    """Cards that share one copy of the model."""
+    """GPUs that share one copy of the model."""
     data_parallel_size: int = Field(default=1, ge=1, le=64)
     """Replicas behind one address."""
 
@@ -31,11 +34,11 @@ class Serve(Layout):
     vllm_version: str | None = Field(default=None, pattern=r"^\d{1,3}\.\d{1,3}(\.\d{1,3})?$")
     """The vLLM that will serve the checkpoint. Unset: the verify pool's."""
     gpu_memory_gib: float | None = Field(default=None, ge=1, le=1024)
-    """Memory of one card that will serve the checkpoint."""
+    """Memory of one GPU that will serve the checkpoint."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    """The share of each card that vLLM takes. Unset: vLLM's default, or 0.78 on unified memory."""
+    """The share of each GPU that vLLM takes. Unset: vLLM's default, or 0.78 on unified memory."""
     kv_cache_memory_bytes: int | None = Field(default=None, ge=2**20, le=2**44)
-    """A fixed KV cache on each card, instead of all that the memory share leaves."""
+    """A fixed KV cache on each GPU, instead of all that the memory share leaves."""
     max_num_seqs: int | None = Field(default=None, ge=1, le=16_384)
     """Requests that run at once. The rest wait."""
     enforce_eager: bool = False
@@ -47,13 +50,18 @@ class Serve(Layout):
     reasoning_parser: ParserName | None = "auto"
     """One of vLLM's parsers, `auto` for the family's, or null for none."""
     peer_to_peer: bool = True
-    """False for cards with no NVLink and no PCIe peer-to-peer, where several cards otherwise hang."""
+    """False for GPUs with no NVLink and no PCIe peer-to-peer, where several GPUs otherwise hang."""
     unified_memory: bool = False
     """The GPU shares its memory with the host, as on a DGX Spark or a Jetson."""
 
     @property
     def layout(self) -> Layout:
         return Layout(tensor_parallel_size=self.tensor_parallel_size, data_parallel_size=self.data_parallel_size)
+
+    @property
+    def memory_share(self) -> float | None:
+        """None leaves the share to vLLM."""
+        return self.gpu_memory_utilization or (UNIFIED_MEMORY_SHARE if self.unified_memory else None)
 
 
 class Verify(Section):

@@ -2,9 +2,9 @@
 
 import re
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
-from app.core.spec.base import Section
+from app.core.fields import Section
 
 PUBLISH_TOKEN_VARIABLE = "QUANTKILN_PUBLISH_TOKEN"
 
@@ -24,12 +24,3 @@ class Publish(Section):
         if not re.fullmatch(f"{_NAME}/{_NAME}", repo, re.ASCII) or re.search(r"--|\.\.|\.git$", repo):
             raise ValueError("write it as OWNER/NAME, in letters, digits and single `-`, `_` or `.`")
         return repo
-
-
-class Publication(BaseModel):
-    repo: str
-    url: str
-    commit: str
-    private: bool
-    files: int
-    bytes: int

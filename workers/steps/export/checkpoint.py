@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from app.core.model.contents import Contents
-from app.core.model.files import CONFIG_FILE
-from app.core.model.quantization_config import quantization_config
+from app.core.model.quantization_config import config_files
+from app.core.reports import ExportReport
 from workers.steps.contents import planned_contents
 from workers.steps.context import StepContext
 from workers.steps.export.packed import packed_entries
@@ -17,9 +17,9 @@ from workers.steps.export.shards import Entry, write_shards
 
 def export(context: StepContext) -> None:
     started = time.monotonic()
-    workspace, plan = context.workspace, context.plan
+    workspace = context.workspace
     contents = planned_contents(context)
-    entries = list(packed_entries(workspace.packed, contents, plan.output.format))
+    entries = list(packed_entries(workspace.packed, contents))
     for name, item in contents.carried.items():
         entries.append(Entry(name, workspace.wrapper if item.lent else workspace.source, item.tensor))
 
@@ -27,14 +27,12 @@ def export(context: StepContext) -> None:
     checkpoint.mkdir()
     write_shards(entries, checkpoint, lambda done, total: context.progress("Writing shards", done, total))
     _write_side_files(context, contents)
-    described = quantization_config(contents, plan.method, plan.output.format)
-    _write_json(checkpoint / CONFIG_FILE, contents.config | {"quantization_config": described})
-    if plan.output.format == "gptq":
-        _write_json(checkpoint / "quantize_config.json", described)
+    for name, settings in config_files(contents).items():
+        _write_json(checkpoint / name, settings)
 
     sizes = [path.stat().st_size for path in checkpoint.rglob("*") if path.is_file()]
     seconds = round(time.monotonic() - started, 2)
-    context.report("export", {"bytes": sum(sizes), "files": len(sizes), "tensors": len(entries), "seconds": seconds})
+    context.report("export", ExportReport(bytes=sum(sizes), files=len(sizes), tensors=len(entries), seconds=seconds))
     shutil.rmtree(workspace.packed)  # The upload that follows may need the space.
 
 

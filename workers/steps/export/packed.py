@@ -10,34 +10,41 @@ from app.core.model.files import read_header
 from app.core.model.folder import folder_reader
 from app.core.model.headers import Tensor
 from app.core.model.positions import Position, position_of
-from app.core.plan.types import WeightFormat
 from app.core.text import some_of
 from workers.steps.export.shards import Entry
 
-PACKED_PARTS: dict[WeightFormat, tuple[str, ...]] = {
-    "gptq": ("qweight", "qzeros", "scales", "g_idx"),
-    "pack-quantized": ("weight_packed", "weight_scale", "weight_shape"),
-    "nvfp4-pack-quantized": ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"),
-}
 
+def packed_entries(folder: Path, contents: Contents) -> Iterator[Entry]:
+    planned = {_place_of(linear.name): linear for linear in contents.quantized}
+    wanted = {
+        place: contents.treatments[linear.name].scheme.parts(linear.rows, linear.columns)
+        for place, linear in planned.items()
+    }
+    known_parts = set().union(*wanted.values())
+    found: defaultdict[Position | str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in _tensors_in(folder).items():
+        module, _, part = name.rpartition(".")
+        if part in known_parts:
+            found[_place_of(module)][part] = tensor
 
-def packed_entries(folder: Path, contents: Contents, weight_format: WeightFormat) -> Iterator[Entry]:
-    parts = PACKED_PARTS[weight_format]
-    found: defaultdict[Position | None, dict[str, Tensor]] = defaultdict(dict)
-    for path in sorted(folder.glob("*.safetensors")):
-        for name, tensor in read_header(path.name, path.stat().st_size, folder_reader(folder)).items():
-            module, _, part = name.rpartition(".")
-            if part in parts:
-                found[position_of(module)][part] = tensor
-
-    planned = {position_of(linear.name): linear for linear in contents.quantized}
-    if missing := [linear.name for position, linear in planned.items() if len(found.get(position, ())) < len(parts)]:
+    if missing := [planned[place].name for place, parts in wanted.items() if parts.keys() - found.get(place, {})]:
         raise _differs(f"left {len(missing)} planned modules unquantized: {some_of(missing)}")
     if extra := found.keys() - planned.keys():
         raise _differs(f"quantized {len(extra)} modules that the plan leaves alone: {some_of(extra)}")
-    for position, linear in planned.items():
-        for part in parts:
-            yield Entry(f"{contents.naming.rename(linear.name, linear.role)}.{part}", folder, found[position][part])
+    for place, linear in planned.items():
+        for part in wanted[place]:
+            yield Entry(f"{contents.naming.rename(linear.name, linear.role)}.{part}", folder, found[place][part])
+
+
+def _tensors_in(folder: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        tensors |= read_header(path.name, path.stat().st_size, folder_reader(folder))
+    return tensors
+
+
+def _place_of(module: str) -> Position | str:
+    return position_of(module) or module
 
 
 def _differs(what: str) -> QuantkilnError:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from app.core.dtypes import DTYPE_BYTES
 from app.core.errors import QuantkilnError
 from app.core.model.files import INDEX_FILE, SINGLE_WEIGHTS_FILE
-from app.core.model.headers import DTYPE_BYTES, Tensor, encode_header
+from app.core.model.headers import Tensor, encode_header
 
 SHARD_BYTES = 5 * 10**9
 _BLOCK_BYTES = 8 * 2**20

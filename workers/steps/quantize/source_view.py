@@ -1,9 +1,7 @@
 """The source in the layout that the libraries expect of its family."""
 
-from dataclasses import replace
-
 from app.core.model.files import CONFIG_FILE
-from app.core.model.headers import DTYPE_BYTES
+from app.core.model.weights import Weights
 from workers.steps.export.shards import Entry, write_shards
 from workers.steps.quantize.task import Task
 
@@ -18,15 +16,9 @@ def library_source(task: Task) -> str:
     task.context.progress("Unpacking fused experts")
     tensors = source.files.tensors
     entries = [Entry(name, original, tensor) for name, tensor in tensors.items() if name not in source.fused_tensors]
-    for linear in source.linears:
-        if linear.tensor in source.fused_tensors:
-            stack = tensors[linear.tensor]
-            start = stack.start + linear.offset * DTYPE_BYTES[stack.dtype]
-            entries.append(
-                Entry(
-                    f"{linear.name}.weight", original, replace(stack, shape=(linear.rows, linear.columns), start=start)
-                )
-            )
+    weights = Weights(original, source.files)
+    fused = (linear for linear in source.linears if linear.tensor in source.fused_tensors)
+    entries += [Entry(f"{linear.name}.weight", original, weights.locate(linear)) for linear in fused]
     view = task.context.folder / "unfused"
     view.mkdir()
     write_shards(entries, view, lambda done, total: None)

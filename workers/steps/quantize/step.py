@@ -7,7 +7,8 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from app.core.spec.recipe import Backend
+from app.core.backends import Backend
+from app.core.reports import QuantizationReport
 from workers.steps.context import StepContext
 
 _BACKENDS = {"gptqmodel": "with_gptqmodel", "llmcompressor": "with_llmcompressor", "stream": "stream"}
@@ -39,13 +40,15 @@ def quantize(context: StepContext, batch_size: int | None = None) -> None:
     if rounded := outcome.rounded_to_nearest:
         context.warn(f"{len(rounded)} modules were rounded to nearest instead of solved, such as {rounded[0]}.")
     on_gpu = task.device.type == "cuda"
-    report = {
-        "backend": backend,
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "batch_size": task.batch_size,
-        "peak_vram_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "seconds": round(time.monotonic() - started, 1),
-        "versions": {name: version(name) for name in ("torch", "transformers", *outcome.packages)},
-        "rounded_to_nearest": rounded,
-    }
-    context.report("quantization", {**report, **outcome.details})
+    report = QuantizationReport(
+        backend=backend,
+        device=torch.cuda.get_device_name() if on_gpu else "cpu",
+        batch_size=outcome.batch_size or task.batch_size,
+        peak_vram_bytes=torch.cuda.max_memory_allocated() if on_gpu else None,
+        seconds=round(time.monotonic() - started, 1),
+        versions={name: version(name) for name in ("torch", "transformers", *outcome.packages)},
+        rounded_to_nearest=rounded,
+        resumed_layers=outcome.resumed_layers,
+        activations_on_device=outcome.activations_on_device,
+    )
+    context.report("quantization", report)

@@ -1,6 +1,5 @@
 """What every backend is given, and what it gives back."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,8 +7,8 @@ import torch
 
 from app.core.model.contents import Contents
 from app.core.model.dimensions import dimensions_of
+from app.core.model.memory import activation_bytes_per_token, working_set
 from app.core.model.positions import Position, position_of
-from app.core.plan.sizes import activation_bytes_per_token, working_set
 from workers.steps.contents import planned_contents
 from workers.steps.context import StepContext
 
@@ -25,7 +24,12 @@ class Task:
     tokens: torch.Tensor  # [samples, length]
     device: torch.device
     batch_size: int
-    spare_bytes: int = 0  # Of the GPU, beyond what a batch and a layer need.
+    spare_bytes: int = 0  # The GPU has this much beyond what a batch and a layer need.
+
+    @property
+    def model_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.context.plan.source.dtype)
+        return dtype
 
     @property
     def planned(self) -> dict[Position | None, str]:
@@ -40,8 +44,10 @@ class Task:
 @dataclass(frozen=True)
 class Outcome:
     packages: tuple[str, ...]
-    rounded_to_nearest: list[str] = field(default_factory=list)  # In the source's names.
-    details: Mapping[str, object] = field(default_factory=dict)  # For the report.
+    rounded_to_nearest: list[str] = field(default_factory=list)  # These are the source's names.
+    batch_size: int | None = None  # It is set when the backend did not keep the task's.
+    resumed_layers: int | None = None
+    activations_on_device: bool | None = None
 
 
 def prepare_task(context: StepContext, batch_size: int | None = None) -> Task:
@@ -60,7 +66,7 @@ def prepare_task(context: StepContext, batch_size: int | None = None) -> Task:
         )
     free, total = torch.cuda.mem_get_info()
     free = min(free, int(total * torch.cuda.get_per_process_memory_fraction()))
-    spare = free - working_set(contents, context.plan.method)
+    spare = free - working_set(contents)
     per_token = activation_bytes_per_token(contents.source, dimensions_of(contents.source))
     budget = min(_GPU_BATCH_TOKENS, int(spare * _SHARE_OF_FREE_MEMORY) // per_token)
     batch_size = batch_size or _batch_size(budget, samples, length)

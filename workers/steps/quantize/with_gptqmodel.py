@@ -8,17 +8,15 @@ from gptqmodel.models.base import BaseQModel
 
 from app.core.model.positions import position_of
 from app.core.model.quantization_config import gptq_exclusions
-from app.core.spec import Gptq
 from workers.steps.quantize.source_view import library_source
 from workers.steps.quantize.task import Outcome, Task
 
 
 def quantize(task: Task) -> Outcome:
-    context, method = task.context, task.context.plan.method
-    assert isinstance(method, Gptq)
+    context, [scheme] = task.context, task.contents.assignment.schemes
     config = QuantizeConfig(
-        bits=method.bits,
-        group_size=method.group_size,
+        bits=scheme.bits,
+        group_size=scheme.group_size,
         sym=True,
         desc_act=False,
         dynamic=gptq_exclusions(task.contents) or None,

@@ -1,5 +1,6 @@
 """GPTQ and NVFP4 through llm-compressor."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from compressed_tensors.compressors import compress_module
-from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+from compressed_tensors.quantization import QuantizationScheme
 from llmcompressor import oneshot
 from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 from llmcompressor.modifiers.gptq import GPTQModifier
@@ -17,18 +18,16 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 from app.core.errors import QuantkilnError
-from app.core.model.families import FUSED_GROUPS
+from app.core.families import Family
 from app.core.model.positions import Position, position_of
-from app.core.model.quantization_config import compression_scheme
-from app.core.spec import Gptq
+from app.core.schemes import Scheme, Treatment
 from app.core.text import some_of
-from workers.steps.export.packed import PACKED_PARTS
 from workers.steps.quantize.source_view import library_source
 from workers.steps.quantize.task import Outcome, Task
 
 
 def quantize(task: Task) -> Outcome:
-    context, method = task.context, task.context.plan.method
+    context, [treatment] = task.context, task.contents.assignment.treatments
     context.progress("Loading the model")
     model = load_unfused(library_source(task), context.spec.trust_remote_code)
     planned = task.planned
@@ -46,9 +45,9 @@ def quantize(task: Task) -> Outcome:
         if layers := [layer_of[module] for module in modules if module in layer_of]:
             task.layers_done(max(layers) + 1)
 
-    modifier = _modifier(task, [name for name in linears if name not in targets], after_layer)
+    modifier = _modifier(treatment, [name for name in linears if name not in targets], after_layer)
     batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in task.tokens.split(task.batch_size)]
-    _fuse_deltanet_inputs()
+    _share_global_scales(task.contents.source.family)
     cache_bytes = 2 * 2 * task.tokens.numel() * context.plan.source.hidden_size  # A layer's inputs and outputs.
     task.layers_done(0)
     oneshot(
@@ -58,14 +57,13 @@ def quantize(task: Task) -> Outcome:
         recipe=modifier,
         pipeline="sequential",
         sequential_offload_device=str(task.device) if cache_bytes <= task.spare_bytes else "cpu",
-        propagate_error=isinstance(
-            method, Gptq
-        ),  # NVFP4 leaves the weights as they are, so a second pass adds nothing.
-        moe_calibrate_all_experts=isinstance(method, Gptq) or method.calibrate_all_experts,
+        # Rounding leaves the weights as they are during calibration, so a second pass would add nothing.
+        propagate_error=treatment.algorithm.needs_hessian,
+        moe_calibrate_all_experts=treatment.algorithm.all_experts,
         trust_remote_code_model=context.spec.trust_remote_code,
     )
     context.progress("Packing")
-    _save_packed(task, model, targets)
+    _save_packed(task, treatment.scheme, model, targets)
     return Outcome(("llmcompressor", "compressed-tensors"), rounded)
 
 
@@ -78,36 +76,45 @@ def load_unfused(folder: str, trust_remote_code: bool = False) -> Any:
         return auto_class.from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
 
 
-def _fuse_deltanet_inputs() -> None:
-    """llmcompressor 0.15 gives in_proj_qkv and in_proj_z different NVFP4 global scales, and vLLM uses one for both."""
-    members = FUSED_GROUPS["in_proj_qkvz"]
-    fused_mappings.FUSED_MODULE_MAPPINGS += (fused_mappings.FusedMapping("in_proj_qkvz", members),)
-    fused_mappings.FUSED_MODULE_NAMES |= set(members)
+def _share_global_scales(family: Family) -> None:
+    """llmcompressor 0.15 knows only some of the layers that vLLM fuses, and gives the members of the others
+    different global scales, of which vLLM uses one for all.
+    """
+    unknown: defaultdict[str, list[str]] = defaultdict(list)
+    for name, projection in family.projections.items():
+        if projection.fused_into and name not in fused_mappings.FUSED_MODULE_NAMES:
+            unknown[projection.fused_into].append(name)
+    for fused, members in unknown.items():
+        fused_mappings.FUSED_MODULE_MAPPINGS += (fused_mappings.FusedMapping(fused, tuple(members)),)
+        fused_mappings.FUSED_MODULE_NAMES |= set(members)
 
 
-def _modifier(task: Task, ignore: list[str], after_layer: Callable[[list[torch.nn.Module], list[str]], None]) -> Any:
-    method = task.context.plan.method
-    if isinstance(method, Gptq):
-        base, scheme = GPTQModifier, QuantizationScheme(targets=["Linear"], **compression_scheme(method))
-    else:
-        base, scheme = QuantizationModifier, preset_name_to_scheme("NVFP4", ["Linear"])
+def _modifier(
+    treatment: Treatment, ignore: list[str], after_layer: Callable[[list[torch.nn.Module], list[str]], None]
+) -> Any:
+    solves = treatment.algorithm.solver == "gptq"
+    base = GPTQModifier if solves else QuantizationModifier
+    group = treatment.scheme.config_group()
+    if treatment.scheme.input_part:
+        group["input_activations"]["observer"] = "static_minmax"  # It keeps the largest input of all the batches.
+    scheme = QuantizationScheme(targets=["Linear"], **group)
 
     class Reporting(base):  # type: ignore[misc, valid-type]
         def on_sequential_epoch_end(self, state: Any, event: Any, modules: list[torch.nn.Module], **rest: Any) -> None:
             super().on_sequential_epoch_end(state, event, modules, **rest)
             # llmcompressor 0.15 otherwise tells of these only in a log line.
-            after_layer(modules, self._rtn_fallback_module_names if isinstance(method, Gptq) else [])
+            after_layer(modules, self._rtn_fallback_module_names if solves else [])
 
     return Reporting(config_groups={"group_0": scheme}, ignore=ignore)
 
 
-def _save_packed(task: Task, model: Any, targets: dict[str, Position]) -> None:
-    """Only the packed modules, a file a layer: the export takes everything else from the source."""
-    parts = PACKED_PARTS[task.context.plan.output.format]
+def _save_packed(task: Task, scheme: Scheme, model: Any, targets: dict[str, Position]) -> None:
+    """Save only the packed modules, one file for each layer. The export takes everything else from the source."""
     for layer, names in groupby(sorted(targets, key=targets.__getitem__), key=lambda name: targets[name][0]):
         tensors: dict[str, torch.Tensor] = {}
         for name in names:
             module = model.get_submodule(name)
+            parts = scheme.parts(*module.weight.shape)
             compress_module(module)
             tensors |= {f"{name}.{part}": getattr(module, part).detach().cpu().contiguous().clone() for part in parts}
         save_file(tensors, task.context.workspace.packed / f"layer-{layer:04d}.safetensors")

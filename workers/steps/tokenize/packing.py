@@ -15,12 +15,12 @@ _BATCH_DOCUMENTS = 64
 
 
 @dataclass(frozen=True)
-class Packed:
+class Samples:
     tokens: Tokens
     used: Sequence[Sample]
 
 
-def pack(documents: Sequence[Sample], encoder: Encoder, rows: int, length: int, cut_documents: bool = False) -> Packed:
+def pack(documents: Sequence[Sample], encoder: Encoder, rows: int, length: int, cut_documents: bool = False) -> Samples:
     """Up to `rows` full rows. With `cut_documents`, no document gives more than a row's worth."""
     full: list[Tokens] = []
     row: list[int] = []
@@ -42,7 +42,7 @@ def pack(documents: Sequence[Sample], encoder: Encoder, rows: int, length: int, 
                 row, used = [], count
         if len(full) == rows:
             break
-    return Packed(np.array(full, np.int32).reshape(-1, length), documents[:used])
+    return Samples(np.array(full, np.int32).reshape(-1, length), documents[:used])
 
 
 def _encoded(documents: Sequence[Sample], encoder: Encoder) -> Iterator[list[int]]:

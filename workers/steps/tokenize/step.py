@@ -12,7 +12,7 @@ from app.core.datasets.report import CalibrationReport
 from app.core.spec.proof import Verify
 from workers.steps.context import StepContext
 from workers.steps.tokenize.encoder import Encoder
-from workers.steps.tokenize.packing import Packed, Tokens, pack
+from workers.steps.tokenize.packing import Samples, Tokens, pack
 from workers.steps.tokenize.selection import calibration_order, held_out_order
 from workers.steps.tokenize.sources import Source, open_source
 
@@ -64,7 +64,7 @@ def tokenize(context: StepContext) -> None:
     context.report("calibration", report)
 
 
-def _hold_out(context: StepContext, verify: Verify, source: Source, encoder: Encoder) -> Packed:
+def _hold_out(context: StepContext, verify: Verify, source: Source, encoder: Encoder) -> Samples:
     wanted = verify.samples * verify.max_length
     documents = held_out_order(source.documents(wanted), wanted)
     # The start of many documents says more than the whole of a few, when there are enough.

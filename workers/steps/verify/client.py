@@ -19,7 +19,7 @@ from workers.steps.verify.subject import plain_image
 _GREEDY = {"model": SERVED_NAME, "temperature": 0, "repetition_penalty": 1.0}
 # JSON has no NaN, so vLLM answers with the encoder's error instead.
 _NOT_FINITE = re.compile(r"not JSON compliant")
-_CLAMPED = -9999.0  # What vLLM sends for minus infinity.
+_CLAMPED = -9999.0  # vLLM sends this for minus infinity.
 
 
 class RefusedError(httpx.HTTPError):

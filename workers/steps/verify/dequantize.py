@@ -8,61 +8,44 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 
-from app.core.audit.decoder import levels
-from app.core.audit.scheme import PACKED_PARTS, Scheme
-from app.core.model.families import Family, family_of
+from app.core.audit.decoder import Decoder
+from app.core.audit.modules import decodable_modules
+from app.core.families import Family, family_of
 from app.core.model.files import CONFIG_FILE, INDEX_FILE
 from app.core.model.folder import read_folder
+from app.core.model.weights import Weights
 from app.core.plan.types import AcceptedPlan
+from workers.steps.quantize.stream.tensors import read_tensor
 
 _SHARD_BYTES = 2 * 10**9
 _EXPERT = re.compile(r"(?P<block>.*\.)experts\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
 
 
-class _Weights:
+class _PlainWeights:
     """A checkpoint's tensors, under the names that they had before packing."""
 
-    def __init__(self, folder: Path, plan: AcceptedPlan, stack: ExitStack) -> None:
-        self.files = read_folder(folder)
-        self._open = {name: stack.enter_context(safe_open(folder / name, "pt")) for name in self.files.weight_files}
-        self._scheme = Scheme(plan.output.format, plan.method.bits if plan.method.type == "gptq" else 4, None)
-        split = [name.rpartition(".") for name in self.files.tensors]
-        self._packed = {module for module, _, part in split if part == self._scheme.codes_part}
-        plain = [
-            module + dot + part for module, dot, part in split if not (module in self._packed and part in PACKED_PARTS)
-        ]
-        self.names = sorted([*plain, *(f"{module}.weight" for module in self._packed)])
+    def __init__(self, weights: Weights) -> None:
+        self.files, self._weights = weights.files, weights
+        self._quantized = {item.name("weight"): item for item in decodable_modules(weights)}
+        parts = {item.name(part) for item in self._quantized.values() for part in item.parts}
+        self.names = sorted(self.files.tensors.keys() - parts | self._quantized.keys())
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        module = name.removesuffix(".weight")
-        if module not in self._packed:
-            return self._stored(name)
-        scheme = self._scheme
-        codes, scales = (self._stored(f"{module}.{part}") for part in (scheme.codes_part, scheme.scales_part))
-        if scheme.format == "gptq":
-            codes, scales = codes.T.contiguous(), scales.T
-        scales = scales.float()
-        if scheme.format == "nvfp4-pack-quantized":
-            scales = scales / self._stored(f"{module}.weight_global_scale")
-        columns = codes.shape[1] * codes.element_size() * 8 // scheme.bits
-        groups = torch.from_numpy(levels(codes.numpy(), scheme, columns)).reshape(*scales.shape, -1)
-        return (groups * scales[..., None]).flatten(1).bfloat16().contiguous()
-
-    def _stored(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._open[self.files.tensors[name].file].get_tensor(name)
-        return tensor
+        if name not in self._quantized:
+            return read_tensor(self._weights, self.files.tensors[name])
+        decoder = Decoder(self._quantized[name], self._weights)
+        panels = [torch.from_numpy(decoder.weights(panel, slice(None))).bfloat16() for panel in decoder.panels()]
+        return torch.cat(panels)
 
 
 def dequantize(checkpoint: Path, plan: AcceptedPlan, destination: Path) -> None:
-    with ExitStack() as stack:
-        weights = _Weights(checkpoint, plan, stack)
+    with Weights(checkpoint, read_folder(checkpoint)) as stored:
+        weights = _PlainWeights(stored)
         weight_map: dict[str, str] = {}
         for number, shard in enumerate(_shards(_tensors(weights, family_of(plan.source.model_type)))):
             save_file(shard, destination / f"plain-{number}.safetensors", metadata={"format": "pt"})
@@ -76,7 +59,7 @@ def dequantize(checkpoint: Path, plan: AcceptedPlan, destination: Path) -> None:
     (destination / CONFIG_FILE).write_text(json.dumps(weights.files.config), encoding="utf-8")
 
 
-def _tensors(weights: _Weights, family: Family) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(weights: _PlainWeights, family: Family) -> Iterator[tuple[str, torch.Tensor]]:
     """Experts are fused here, since transformers does that by itself for only some families."""
     blocks: dict[str, set[int]] = defaultdict(set)
     for name in weights.names:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from app.core.proof.behaviour import Question, Topic, openings, questions, topics_for
+from app.core.proof.gate_failure import gate_failure
 from app.core.proof.probes import judge
 from app.core.proof.quality import check_limits, compare
-from app.core.proof.verdict import gate_failure
 from app.core.proof.verification import Runtime, Verification
 from app.core.serving.builder import parsers_for
 from app.core.spec.proof import Verify

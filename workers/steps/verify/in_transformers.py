@@ -14,8 +14,8 @@ from app.core.errors import QuantkilnError
 from app.core.proof.benchmark import BenchmarkReport, BenchmarkRow, Timing, conclude, row_of
 from app.core.proof.verification import Runtime
 from app.core.proof.vllm_log import arithmetic_verified
-from app.core.proof.workloads import Point, points_of
 from app.core.spec.proof import Benchmark
+from app.core.workloads import Point, points_of
 from workers.steps.context import StepContext
 from workers.steps.verify.dequantize import dequantize
 from workers.steps.verify.evidence import Baseline

@@ -8,13 +8,12 @@ from app.core.errors import Problem, QuantkilnError
 from app.core.proof.benchmark import BenchmarkReport, Subject, conclude
 from app.core.proof.verification import Runtime
 from app.core.proof.vllm_log import ONLY_OPTIONAL_WEIGHTS_MISSING, PARSER_UNAVAILABLE, arithmetic_verified, read_facts
-from app.core.proof.workloads import points_of
 from app.core.serving import build_serve_command
-from app.core.serving.needs import needs_original
 from app.core.spec.proof import Layout
+from app.core.workloads import points_of
 from workers.steps.context import StepContext
 from workers.steps.evaluate import check_can_evaluate, run_evaluation
-from workers.steps.verify import load
+from workers.steps.verify import benchmark
 from workers.steps.verify.adapt import SERVED_NAME, Concessions, context_here, layout_here
 from workers.steps.verify.client import VllmClient
 from workers.steps.verify.evidence import Baseline
@@ -47,11 +46,13 @@ class VllmSession:
                 run_gate(context, spec.verify, baseline, client, self._runtime(server), length, without_parsers)
             if spec.benchmark:
                 gpu = self.gpus[0].name if self.gpus else None
-                self.benchmark = BenchmarkReport(engine="vllm", engine_version=server.version, tool=load.TOOL, gpu=gpu)
+                self.benchmark = BenchmarkReport(
+                    engine="vllm", engine_version=server.version, tool=benchmark.TOOL, gpu=gpu
+                )
                 self._benchmark(server, "quantized")
             if spec.evaluate:
                 self._evaluate(server, "quantized")
-        if needs_original(spec):
+        if spec.needs_original:
             self._compare_original()
         for layout in dict.fromkeys([spec.serve.layout, *spec.benchmark.layouts] if spec.benchmark else ()):
             if layout != self.layout:
@@ -122,7 +123,7 @@ class VllmSession:
         points = points_of(self.spec.benchmark)
         for index, point in enumerate(points):
             self.context.progress(f"Benchmarking the {subject} model: {point.describe()}", index, len(points))
-            row = load.measure(self.context, server, point)
+            row = benchmark.measure(self.context, server, point)
             row.subject, row.layout = subject, server.layout
             if self.gpus:
                 row.tokens_per_second_per_gpu = round(row.tokens_per_second / server.layout.gpus, 1)

@@ -137,7 +137,7 @@ class LocalModel:
 
 
 def _scores_of(logits: torch.Tensor, targets: torch.Tensor) -> Scores:
-    """In slices, as float32 logits of a long sequence take gigabytes."""
+    """Work in slices, as float32 logits of a long sequence take gigabytes."""
     slices = []
     for part, wanted in zip(*(torch.split(whole, _SOFTMAX_POSITIONS) for whole in (logits, targets)), strict=True):
         logprobs = part.float().log_softmax(dim=-1)

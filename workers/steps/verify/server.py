@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.5
 _CHECK_SECONDS = 5
 _REPORT_EVERY_SECONDS = 30
 _HANG_HINT = (
-    "On several cards without peer-to-peer links, set serve.peer_to_peer to false. If it is only slow, raise {}."
+    "On several GPUs without peer-to-peer links, set serve.peer_to_peer to false. If it is only slow, raise {}."
 )
 
 

@@ -4,7 +4,7 @@ import torch
 
 
 class Activations:
-    """On the device when they fit there, else in pinned host memory."""
+    """They stay on the device when they fit there, and otherwise in pinned host memory."""
 
     def __init__(self, device: torch.device, on_device: bool) -> None:
         self.device = device

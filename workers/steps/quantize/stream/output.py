@@ -13,22 +13,10 @@ from safetensors.torch import load_file
 
 from app import __version__
 from app.core.model.headers import Tensor, encode_header
-from workers.steps.quantize.stream.reading import TORCH_DTYPES, bytes_of
+from workers.steps.quantize.stream.tensors import DTYPE_NAMES, Tensors, bytes_of
 from workers.steps.quantize.task import Task
 
-Packed = dict[str, torch.Tensor]
-"""Host tensors under the source's names."""
-
-_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _CONDITIONS_FILE = "conditions.json"
-
-
-def unstack(modules: list[str], stacks: dict[str, torch.Tensor]) -> Packed:
-    """One transfer for each stack, rather than one for each of its modules."""
-    on_host = {part: stack.contiguous().to("cpu", non_blocking=True) for part, stack in stacks.items()}  # So, pinned.
-    if any(stack.is_cuda for stack in stacks.values()):
-        torch.cuda.synchronize()
-    return {f"{name}.{part}": stack[index] for part, stack in on_host.items() for index, name in enumerate(modules)}
 
 
 class LayerFiles:
@@ -39,14 +27,14 @@ class LayerFiles:
         if self._resume:
             self._take_over(task, self._resume)
 
-    def write(self, layer: int, packed: Packed) -> None:
+    def write(self, layer: int, packed: Tensors) -> None:
         tensors = sorted(packed.items(), key=lambda item: (-item[1].element_size(), item[0]))
         path = self._folder / _file_name(layer)
         with path.open("wb") as file:
             file.write(encode_header((name, _describe(tensor)) for name, tensor in tensors))
             for _, tensor in tensors:
                 file.write(bytes_of(tensor))
-            if self._resume:  # Or a power cut could leave a whole-looking file of zeros.
+            if self._resume:  # Without a sync, a power cut could leave a whole-looking file of zeros.
                 file.flush()
                 os.fsync(file.fileno())
         if self._resume:
@@ -54,14 +42,14 @@ class LayerFiles:
             with suppress(FileExistsError, FileNotFoundError):
                 os.link(path, self._resume / path.name)
 
-    def read(self, layer: int) -> Packed:
+    def read(self, layer: int) -> Tensors:
         return load_file(self._folder / _file_name(layer))
 
     def _take_over(self, task: Task, resume: Path) -> None:
         conditions = _conditions(task)
         with suppress(OSError, ValueError):
             earlier = json.loads((resume / _CONDITIONS_FILE).read_text())
-            # The batch size changes the order of sums, so it is kept; a card with less room must start again.
+            # The batch size changes the order of sums, so it is kept; a GPU with less room must start again.
             if earlier["conditions"] == conditions and earlier["batch_size"] <= self.batch_size:
                 self.batch_size = earlier["batch_size"]
                 while (saved := resume / _file_name(self.finished)).exists():
@@ -79,9 +67,7 @@ def _conditions(task: Task) -> dict[str, object]:
     context = task.context
     return {
         "source": context.plan.source.fingerprint,
-        "method": context.plan.method.model_dump(mode="json"),
-        "modules": context.spec.modules.model_dump(mode="json"),
-        "format": context.plan.output.format,
+        "assignment": task.contents.assignment.model_dump(mode="json"),
         "tokens": hashlib.sha256(task.tokens.numpy().tobytes()).hexdigest(),
         "device": torch.cuda.get_device_name() if task.device.type == "cuda" else f"cpu x {torch.get_num_threads()}",
         "versions": [__version__, *map(version, ("torch", "transformers", "llmcompressor"))],
@@ -89,7 +75,7 @@ def _conditions(task: Task) -> dict[str, object]:
 
 
 def _describe(tensor: torch.Tensor) -> Tensor:
-    return Tensor(_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), file="", start=0)
+    return Tensor(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), file="", start=0)
 
 
 def _file_name(layer: int) -> str:

@@ -1,22 +1,26 @@
 """Passes of the calibration batches through one layer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from workers.steps.quantize.stream.activations import Activations
-from workers.steps.quantize.stream.decoder import StopForward
+from workers.steps.quantize.stream.layer import Layer
 
-Watcher = Callable[..., None]
-"""Called with a submodule's positional inputs."""
+Watchers = list[tuple[str, Callable[..., None]]]
+"""Each function is called with the positional inputs of the submodule at its path."""
+
+
+class StopForward(Exception):  # noqa: N818 - This is control flow, not an error.
+    """Ends a forward pass once it has given what was wanted."""
 
 
 class Passes:
-    def __init__(self, module: Any, arguments: dict[str, Any], hidden: Activations) -> None:
-        self._module, self._arguments, self._hidden = module, arguments, hidden
-        self.attention_path = "linear_attn" if hasattr(module, "linear_attn") else "self_attn"
+    def __init__(self, layer: Layer, hidden: Activations) -> None:
+        self._layer, self._hidden = layer, hidden
         self._attention_outputs: Activations | None = None
 
     @property
@@ -33,13 +37,14 @@ class Passes:
                     return group.append(path)
             return groups.append((None if routing else tensor, [path]))
 
-        with self._watching({path: lambda *inputs, path=path: note(path, *inputs) for path in paths}):
-            self._module(self._hidden[0][:1], **self._arguments)
+        if paths:
+            with self._watching([(path, partial(note, path)) for path in paths]):
+                self._layer.module(self._hidden[0][:1], **self._layer.arguments)
         return [group for _, group in groups]
 
     def keep_attention(self) -> None:
-        """The attention's weights are final, so each batch goes through it once more at most."""
-        if self._attention_outputs is None:
+        """Say that the attention's weights are final, so that each batch need go through it only once more."""
+        if self._attention_outputs is None and self._layer.attention:
             self._attention_outputs = self._hidden.empty_like()
 
     def inputs_of(self, path: str, batch: int) -> tuple[torch.Tensor, ...]:
@@ -50,36 +55,38 @@ class Passes:
             caught.extend(inputs)
             raise StopForward
 
-        with self._watching({path: catch}), suppress(StopForward):
+        with self._watching([(path, catch)]), suppress(StopForward):
             self._forward(batch)
         return tuple(caught)
 
-    def propagate(self, watchers: Mapping[str, Watcher] | None = None) -> None:
+    def propagate(self, watchers: Watchers | None = None) -> None:
         """Replace the activations with the layer's outputs."""
-        with self._watching(watchers or {}):
+        if watchers:  # Those inside the attention would miss the batches whose outputs are kept.
+            self._attention_outputs = None
+        with self._watching(watchers or []):
             for batch in self.batches:
                 self._hidden[batch] = self._forward(batch)
         self._attention_outputs = None
 
     def _forward(self, batch: int) -> torch.Tensor:
         with self._attention_kept(batch):
-            output: torch.Tensor = self._module(self._hidden[batch], **self._arguments)
+            output: torch.Tensor = self._layer.module(self._hidden[batch], **self._layer.arguments)
         return output
 
     @contextmanager
     def _attention_kept(self, batch: int) -> Iterator[None]:
-        outputs, attention = self._attention_outputs, self._module.get_submodule(self.attention_path)
-        if outputs is None:
+        outputs, kind = self._attention_outputs, self._layer.attention
+        if outputs is None or kind is None:
             yield
             return
-        returns_pair = self.attention_path == "self_attn"
+        attention = self._layer.module.get_submodule(kind.module)
 
         def forward(*inputs: Any, **arguments: Any) -> Any:
             if batch not in outputs:
                 result = type(attention).forward(attention, *inputs, **arguments)
-                outputs[batch] = result[0] if returns_pair else result
+                outputs[batch] = result[0] if kind.keeps_keys else result
                 return result
-            return (outputs[batch], None) if returns_pair else outputs[batch]
+            return (outputs[batch], None) if kind.keeps_keys else outputs[batch]
 
         attention.forward = forward
         try:
@@ -88,9 +95,9 @@ class Passes:
             del attention.forward
 
     @contextmanager
-    def _watching(self, watchers: Mapping[str, Watcher]) -> Iterator[None]:
+    def _watching(self, watchers: Watchers) -> Iterator[None]:
         with ExitStack() as hooks:
-            for path, watch in watchers.items():
-                submodule = self._module.get_submodule(path)
+            for path, watch in watchers:
+                submodule = self._layer.module.get_submodule(path)
                 hooks.enter_context(submodule.register_forward_pre_hook(lambda _, inputs, watch=watch: watch(*inputs)))
             yield

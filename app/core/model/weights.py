@@ -1,21 +1,31 @@
-"""Reads pieces of safetensors tensors into NumPy, which knows neither BF16 nor FP8."""
+"""The one reader of a model's weights, for the steps and for the audit.
+
+It gives a projection as a plain matrix however the files keep it, and it converts BF16 and FP8, which NumPy lacks.
+"""
 
 import errno
 import math
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from app.core.dtypes import DTYPE_BYTES
+from app.core.errors import QuantkilnError
+from app.core.model.anatomy import Linear
 from app.core.model.files import ModelFiles
-from app.core.model.headers import DTYPE_BYTES, Tensor
+from app.core.model.headers import Tensor
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
-FLOAT_DTYPES = ("BF16", "F16", "F32")
+_PIECE_BYTES = 32 * 2**20
+_READERS = 8  # One thread copies from the page cache at a fraction of the memory's speed.
 _STORAGE = {
     "F16": "<u2", "BF16": "<u2", "F32": "<f4", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8",
 }  # fmt: skip
@@ -29,13 +39,13 @@ def _e4m3(code: int) -> float:
 
 _TABLES = {
     "F8_E4M3": np.array([_e4m3(code) for code in range(256)], np.float32),
-    # Three times faster than NumPy's own conversion.
+    # A table is three times faster than NumPy's own conversion.
     "F16": np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32),
 }
 
 
 def to_floats(stored: Array, dtype: str) -> Floats:
-    """A new array with the values of `stored`, which is as `Reader` gave it."""
+    """A new array with the values of `stored`, which is as `Weights` gave it."""
     if dtype == "BF16":
         widened = stored.astype(np.uint32)
         widened <<= 16
@@ -45,7 +55,7 @@ def to_floats(stored: Array, dtype: str) -> Floats:
     return stored.astype(np.float32)
 
 
-class Reader:
+class Weights:
     """One model's weight files. It reads rather than maps them, so the process holds only the piece in hand."""
 
     def __init__(self, folder: Path, files: ModelFiles) -> None:
@@ -66,6 +76,29 @@ class Reader:
     def __exit__(self, *exception: object) -> None:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
+
+    def locate(self, linear: Linear) -> Tensor:
+        """A projection as a tensor of its own, even where it is a slice of a layer's fused experts."""
+        stored = self.tensors[linear.tensor]
+        start = stored.start + linear.offset * DTYPE_BYTES[stored.dtype]
+        return replace(stored, shape=(linear.rows, linear.columns), start=start)
+
+    def read_into(self, reads: Iterable[tuple[Tensor, memoryview]]) -> None:
+        """Fill each buffer with a whole tensor's bytes, on several threads."""
+        pieces = []
+        for stored, buffer in reads:
+            if len(buffer) != stored.nbytes:
+                message = f"{stored.file} has a tensor of shape {list(stored.shape)}, and the config implies another."
+                hint = "Use the config.json that was saved with these weights."
+                raise QuantkilnError("invalid_config", message, hint, "model")
+            starts = range(0, len(buffer), _PIECE_BYTES)
+            pieces += [(buffer[at : at + _PIECE_BYTES], stored.file, stored.start + at) for at in starts]
+        try:
+            with ThreadPoolExecutor(_READERS) as pool:
+                list(pool.map(lambda piece: self._read(*piece), pieces))
+        except OSError as error:
+            message = f"{error.filename or self.folder} cannot be read: {error.strerror}."
+            raise QuantkilnError("corrupt_weights", message, "Check the source's files, and retry.") from error
 
     def span(self, tensor: Tensor, first: int = 0, count: int | None = None) -> Array:
         """Consecutive elements, flat and as stored."""
@@ -90,9 +123,11 @@ class Reader:
         return result
 
     def _fill(self, target: Array, tensor: Tensor, first: int) -> None:
-        position = tensor.start + first * target.itemsize
-        if os.preadv(self._descriptors[tensor.file], [target.data], position) != target.nbytes:
-            raise OSError(errno.EIO, "it became shorter during the audit", tensor.file)
+        self._read(target.data, tensor.file, tensor.start + first * target.itemsize)
+
+    def _read(self, buffer: memoryview, file: str, position: int) -> None:
+        if os.preadv(self._descriptors[file], [buffer], position) != buffer.nbytes:
+            raise OSError(errno.EIO, "it became shorter while it was read", file)
 
 
 def _storage(tensor: Tensor) -> str:

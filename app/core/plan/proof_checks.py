@@ -6,20 +6,15 @@ from packaging.version import Version
 
 from app.core.errors import Problem
 from app.core.plan.types import Plan
-from app.core.proof.workloads import benchmark_context
-from app.core.serving.builder import FIXED_KV_CACHE_SINCE_VLLM
 from app.core.spec import Spec
+from app.core.spec.proof import FIXED_KV_CACHE_SINCE_VLLM
+from app.core.workloads import benchmark_context
 
 
 def gpus_for_verify(spec: Spec) -> int:
     """The most GPUs that the verify stage can use. With fewer it tests a smaller layout, and says so."""
     compared = spec.benchmark.layouts if spec.benchmark else []
     return max(layout.gpus for layout in (spec.serve.layout, *compared))
-
-
-def needs_original(spec: Spec) -> bool:
-    """Whether the verify stage serves the source model too."""
-    return any(section and section.compare_original for section in (spec.benchmark, spec.evaluate))
 
 
 def serving_problems(spec: Spec, plan: Plan) -> list[Problem]:
@@ -54,7 +49,7 @@ def _benchmark_problems(spec: Spec, plan: Plan) -> Iterator[Problem]:
         if plan.tensor_parallel_sizes and layout.tensor_parallel_size not in plan.tensor_parallel_sizes:
             yield Problem(
                 code="invalid_layout",
-                message=f"This checkpoint cannot be split over {layout.tensor_parallel_size} cards.",
+                message=f"This checkpoint cannot be split over {layout.tensor_parallel_size} GPUs.",
                 hint=f"Use one of {', '.join(map(str, plan.tensor_parallel_sizes))}.",
                 field=f"benchmark.layouts.{index}.tensor_parallel_size",
             )

@@ -13,7 +13,7 @@ import httpx
 from app.core.errors import QuantkilnError
 from app.core.proof.benchmark import BenchmarkRow, Timing, row_of
 from app.core.proof.vllm_log import last_line
-from app.core.proof.workloads import Point
+from app.core.workloads import Point
 from workers.steps.context import StepContext
 from workers.steps.verify.adapt import SERVED_NAME
 from workers.steps.verify.process import VllmProcess

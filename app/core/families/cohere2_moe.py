@@ -1,0 +1,24 @@
+"""Cohere's mixture of experts, in which attention and the MLP run side by side on one norm's output."""
+
+from app.core.families.family import Family
+
+_DEFAULTS = {
+    "num_attention_heads": 64,
+    "head_dim": 128,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+    "norm_topk_prob": True,
+    "expert_selection_fn": "softmax",
+}
+
+FAMILIES = (
+    Family(
+        "Cohere2 MoE",
+        ("cohere2_moe",),
+        _DEFAULTS,
+        min_vllm="0.21",
+        reasoning_parser="cohere_command4",
+        reasoning_switch="reasoning",
+        parser_packages={"cohere_command4": "cohere_melody"},
+    ),
+)

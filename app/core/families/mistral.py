@@ -1,0 +1,7 @@
+"""Mistral's dense models."""
+
+from app.core.families.family import Family
+
+FAMILIES = (
+    Family("Mistral", ("mistral",), {"num_key_value_heads": 8, "sliding_window": 4096}, full_attention_every=0),
+)
