@@ -21,6 +21,11 @@ def print_plan(plan: Plan) -> None:
         facts.add_row(
             "Quantized", f"{plan.modules.quantized:,} modules, {plan.modules.parameter_share:.1%} of parameters"
         )
+        for scheme in plan.schemes:
+            others = f", weights only on {', '.join(scheme.weights_only_on)}" if scheme.weights_only_on else ""
+            facts.add_row(scheme.label, f"{scheme.modules:,} modules, native on {', '.join(scheme.native_on)}{others}")
+        lowest = plan.output and plan.output.min_vllm
+        facts.add_row("vLLM", f"{lowest} or later" if lowest else "the lowest version is not known")
         facts.add_row("Size", f"{format_bytes(source.bytes)} -> {format_bytes(needs.output_bytes)}")
         amounts = (("VRAM", needs.vram_bytes), ("RAM", needs.ram_bytes), ("disk", needs.disk_bytes))
         facts.add_row("Job needs", ", ".join(f"{format_bytes(amount)} {name}" for name, amount in amounts))

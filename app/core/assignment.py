@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from app.core.fields import Record
-from app.core.schemes import AnyMethod, Scheme, Treatment
+from app.core.schemes import AnyMethod, Scheme, Treatment, kv_cache
+from app.core.schemes.kv_cache import KvCache
 from app.core.schemes.scheme import Container
 
 
@@ -24,6 +25,7 @@ class Group(Record):
 class Assignment(Record):
     groups: list[Group] = []
     """A uniform build has one."""
+    kv_cache: KvCache | None = None
 
     @property
     def treatments(self) -> list[Treatment]:
@@ -44,7 +46,7 @@ class Assignment(Record):
 
     @property
     def needs_calibration(self) -> bool:
-        return any(treatment.needs_calibration for treatment in self.treatments)
+        return bool(self.kv_cache) or any(treatment.needs_calibration for treatment in self.treatments)
 
     @property
     def name(self) -> str:
@@ -53,4 +55,5 @@ class Assignment(Record):
 
     @property
     def label(self) -> str:
-        return " + ".join(dict.fromkeys(group.method.label for group in self.groups))
+        methods = " + ".join(dict.fromkeys(group.method.label for group in self.groups))
+        return f"{methods}, {kv_cache.LABEL}" if self.kv_cache else methods

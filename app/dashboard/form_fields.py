@@ -1,11 +1,13 @@
 """The spec fields that the form has a control for. All others are written as YAML beneath them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any, Literal, get_args
 
 from app.core.backends import Backend
 from app.core.proof.evaluation import SUITE_TITLES
+from app.core.schemes import METHODS
 from app.core.spec.proof import WorkloadName
 from app.core.spec.recipe import SaveFormat
 
@@ -14,13 +16,13 @@ from app.core.spec.recipe import SaveFormat
 class Field:
     path: str
     label: str
-    kind: Literal["text", "number", "numbers", "lines", "choice", "choices", "flag"] = "number"
+    kind: Literal["text", "number", "numbers", "lines", "rules", "choice", "choices", "flag"] = "number"
     help: str = ""
     unset: str = ""
     """What the empty control shows, where the spec's default is not a value."""
     options: Mapping[Any, str] = field(default_factory=dict)
-    method: str | None = None
-    """The only `method.type` that has it."""
+    methods: tuple[str, ...] = ()
+    """The values of `method.type` that have it, if not all do."""
     wide: bool = False
 
 
@@ -37,23 +39,43 @@ def _named(*values: object) -> dict[object, str]:
     return {value: str(value) for value in values}
 
 
+def _method_fields() -> list[Field]:
+    """A control for each field that a method gives a title. Methods that share a field's name share its control."""
+    controls: dict[str, Field] = {}
+    for kind, method in METHODS.items():
+        for name, info in method.model_fields.items():
+            if info.title:
+                control = controls.setdefault(name, _control_for(f"method.{name}", info.title, info.annotation))
+                controls[name] = replace(control, methods=(*control.methods, kind))
+    return sorted(controls.values(), key=lambda control: control.kind == "flag")
+
+
+def _control_for(path: str, title: str, annotation: Any) -> Field:
+    if annotation is bool:
+        return Field(path, title, "flag")
+    options: dict[object, str] = {}
+    for member in get_args(annotation) if NoneType in get_args(annotation) else (annotation,):
+        if member is NoneType:
+            options = {None: "auto", **options}
+        else:
+            options |= {True: "on", False: "off"} if member is bool else _named(*get_args(member))
+    return Field(path, title, "choice" if options else "number", options=options)
+
+
 GROUPS = [
     Group("Model", "What to quantize.", [
         Field("model", "Model", "text", "A Hub id or URL, or a folder on the server.", "owner/name", wide=True),
         Field("revision", "Revision", "text", unset="main"),
     ]),
     Group("Method", "Only what vLLM loads is offered.", [
-        Field("method.type", "Method", "choice", options={"gptq": "GPTQ", "nvfp4": "NVFP4 W4A4"}),
-        Field("method.bits", "Bits", "choice", options=_named(4, 8), method="gptq"),
-        Field("method.group_size", "Group size", "choice", options={None: "auto"} | _named(32, 64, 128), method="gptq"),
-        Field("method.qep", "QEP", "choice", "Makes up for earlier layers' error.",
-              options={None: "auto", True: "on", False: "off"}, method="gptq"),
+        Field("method.type", "Method", "choice", options={kind: method.title for kind, method in METHODS.items()}),
+        *_method_fields(),
+        Field("kv_cache", "KV cache", "choice", "FP8 halves it.", options={None: "16-bit", "fp8": "FP8"}),
         Field("modules.preset", "Modules", "choice", options={"all_linear": "All linear", "mlp_only": "MLPs only"}),
         Field("backend", "Backend", "choice", options=_named("auto", *get_args(Backend))),
         Field("save_format", "Save as", "choice", options=_named("auto", *get_args(SaveFormat))),
         Field("modules.ignore", "Leave alone", "lines", "One a line: part of a name, a glob, or `re:` and a pattern."),
-        Field("method.calibrate_all_experts", "Calibrate all experts", "flag", "Every token goes through every expert.",
-              method="nvfp4"),
+        Field("rules", "Rules", "rules", "One a line: patterns, `->` and a method, as in `self_attn lm_head -> fp8`."),
         Field("modules.text_only", "Text only", "flag", "Take only the language model of a composite."),
     ]),
     Group("Calibration", "Text like what the model will serve.", [
@@ -67,7 +89,8 @@ GROUPS = [
     Group("Serving", "Where it will run. This shapes the serve command.", [
         Field("serve.max_model_len", "Context length", unset="auto"),
         Field("serve.tensor_parallel_size", "Tensor parallel"),
-        Field("serve.gpu_memory_gib", "GiB a GPU", unset="any"),
+        Field("serve.gpu", "GPU", "text", "A name such as `H100`, or a compute capability.", "any"),
+        Field("serve.gpu_memory_gib", "GiB on each GPU", unset="any"),
         Field("serve.dtype", "Data type", "choice", options=_named("auto", "float16", "bfloat16")),
         Field("serve.vllm_version", "vLLM version", "text", unset="the workers'"),
     ]),

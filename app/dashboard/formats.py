@@ -55,6 +55,8 @@ def spec_fields(spec: Spec) -> dict[str, Any]:
     """The shortest document that gives the same spec, but for the method, which is always named."""
     fields = spec.model_dump(mode="json", exclude_defaults=True)
     fields["method"] = {"type": spec.method.type, **fields.get("method", {})}
+    for rule, written in zip(spec.rules, fields.get("rules", ()), strict=True):
+        written["method"] = {"type": rule.method.type, **written["method"]}
     return {name: fields[name] for name in Spec.model_fields if name in fields}
 
 

@@ -5,12 +5,11 @@ from functools import cached_property
 from typing import Literal
 
 from app.core.proof.benchmark import BenchmarkRow
+from app.core.proof.kernels import is_in_full
 from app.core.proof.verification import Verification
 from app.core.reports import Reports
 from app.core.states import JobStatus
 from app.services.views import Job, JobStage
-
-_FULL_ARITHMETIC = ("W4A16", "W8A16", "W4A4")
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def _trust(report: Verification | None) -> Standing:
     if report.engine != "vllm":
         detail = f"It passed the gate with `engine: transformers`, {where}. No vLLM has loaded it.{gaps}"
         return Standing("caution", "Transformers only", "Verified in transformers, not in vLLM", detail)
-    if report.verified not in _FULL_ARITHMETIC:
+    if not is_in_full(report.verified):
         detail = f"It passed the gate, but not with the kernels that it was made for.{gaps}"
         return Standing(
             "caution", f"Verified, {report.verified}", f"Verified in vLLM {where}: {report.verified}", detail

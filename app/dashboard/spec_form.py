@@ -5,10 +5,12 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from app.core.errors import InvalidSpecError, Problem
-from app.core.spec import Nvfp4, Spec, parse_spec
+from app.core.schemes import METHODS
+from app.core.spec import Spec, parse_spec
 from app.core.spec.evaluate import Evaluate
 from app.core.spec.files import decode_fields
 from app.dashboard.access import Fields
@@ -19,7 +21,9 @@ MORE = "more"
 """The control that takes, as YAML, whatever has no control of its own."""
 
 _DEFAULTS: dict[str, Any] = Spec(model="-", evaluate=Evaluate()).model_dump(mode="json") | {"model": None}
-_DEFAULTS["method"] = Nvfp4(type="nvfp4").model_dump() | _DEFAULTS["method"]
+for _kind, _method in METHODS.items():
+    _DEFAULTS["method"] = _method(type=_kind).model_dump() | _DEFAULTS["method"]
+_RULE_ARROW = " -> "
 
 
 def default_of(field: Field) -> Any:
@@ -38,6 +42,8 @@ def form_of(spec: Spec | None) -> Fields:
     for field in FIELDS.values():
         section, _, name = field.path.rpartition(".")
         holder = (rest.get(section) or {}) if section else rest
+        if field.kind == "rules" and not all(map(_fits_a_line, holder.get(name, ()))):
+            continue  # They go under More settings.
         if name in holder or field.kind in ("choice", "choices", "flag"):
             pairs += [(field.path, text) for text in _texts(field, holder.pop(name, default_of(field)))]
     return Fields([*pairs, (MORE, as_yaml({name: value for name, value in rest.items() if value not in ({}, None)}))])
@@ -53,7 +59,7 @@ def spec_of(form: Fields) -> Spec:
         fields.setdefault(name, {} if name in form else None)
     for field in FIELDS.values():
         section, _, name = field.path.rpartition(".")
-        hidden = (section in SWITCHES and section not in form) or field.method not in (None, form.get("method.type"))
+        hidden = (section in SWITCHES and section not in form) or _is_for_another_method(field, form)
         if hidden or (value := _value(field, form)) == default_of(field):
             continue
         holder = fields.setdefault(section, {}) if section else fields
@@ -79,7 +85,7 @@ def problems_by_control(problems: Iterable[Problem]) -> dict[str, list[Problem]]
 def control_of(problem: Problem) -> str | None:
     if problem.field is None:
         return None
-    path = re.sub(r"\.\d+$", "", problem.field)  # An item of a list.
+    path = re.sub(r"\.\d+(\..*)?$", "", problem.field)  # An item of a list belongs to the list's control.
     within = (name for name in FIELDS if name.startswith(f"{path}."))
     return path if path in FIELDS or path in SWITCHES else next(within, MORE)
 
@@ -92,6 +98,28 @@ def curl_command(spec: Spec, origin: str) -> str:
         f"-d {shlex.quote(json.dumps(spec_fields(spec), indent=2))}",
     ]
     return " \\\n  ".join(lines)
+
+
+def _is_for_another_method(field: Field, form: Fields) -> bool:
+    return bool(field.methods) and form.get("method.type") not in field.methods
+
+
+def _fits_a_line(rule: dict[str, Any]) -> bool:
+    return all(pattern.split() == [pattern] and pattern != _RULE_ARROW.strip() for pattern in rule["match"])
+
+
+def _rule_line(rule: dict[str, Any]) -> str:
+    method = rule["method"]
+    return " ".join(rule["match"]) + _RULE_ARROW + (method["type"] if len(method) == 1 else json.dumps(method))
+
+
+def _rule_of(line: str) -> dict[str, Any]:
+    """A method with options is written as a mapping. A line without a method is left for the spec to refuse."""
+    patterns, arrow, method = line.partition(_RULE_ARROW)
+    if method.strip().startswith("{"):
+        with suppress(InvalidSpecError):
+            return {"match": patterns.split(), "method": decode_fields(method.strip().encode())}
+    return {"match": patterns.split(), **({"method": method.strip()} if arrow else {})}
 
 
 def _more_fields(text: str) -> dict[str, Any]:
@@ -117,6 +145,8 @@ def _texts(field: Field, value: Any) -> list[str]:
         return ["on"] * value
     if field.kind == "choices":
         return list(value)
+    if field.kind == "rules":
+        return ["\n".join(map(_rule_line, value))]
     if isinstance(value, list):
         return [("\n" if field.kind == "lines" else ", ").join(map(str, value))]
     return ["" if value is None else str(value).removesuffix(".0" * isinstance(value, float))]
@@ -135,6 +165,8 @@ def _value(field: Field, form: Fields) -> Any:
         return next((option for option in field.options if str(option) == text), text)
     if field.kind == "lines":
         return [line.strip() for line in text.splitlines() if line.strip()]
+    if field.kind == "rules":
+        return [_rule_of(line) for line in text.splitlines() if line.strip()]
     if field.kind == "numbers":
         return [_number(part) for part in text.replace(",", " ").split()]
     return text if field.kind == "text" else _number(text)

@@ -69,7 +69,8 @@ def create_job(
     """The transaction of `submit_spec`, for callers with more to write in it. Wake the workers after the commit."""
     spec, plan = build.spec, build.plan
     job_id = new_id("job")
-    words = [job_id, spec.model, plan.method.type, plan.backend, json.dumps(spec.metadata, ensure_ascii=False)]
+    methods = [group.method.type for group in plan.assignment.groups]
+    words = [job_id, spec.model, *methods, plan.backend, json.dumps(spec.metadata, ensure_ascii=False)]
     job = Job(
         id=job_id,
         spec=spec.model_dump(mode="json"),

@@ -61,8 +61,9 @@ def assess(spec: Spec, surroundings: Surroundings) -> Assessment:
     if spec.wrapper_from:
         with _noting(problems):
             wrapper = hub.locate_model(spec.wrapper_from, None, token=token, roots=roots, field="wrapper_from")
-    with _noting(problems):
-        data = _find_data(spec.calibration, surroundings)
+    if spec.reads_dataset:
+        with _noting(problems):
+            data = _find_data(spec.calibration, surroundings)
     if spec.trust_remote_code:
         with _noting(problems):
             _require_trust(spec.model, "model", surroundings.trusted_models)

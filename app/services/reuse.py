@@ -25,6 +25,10 @@ def build_key(spec: Spec, plan: AcceptedPlan, dataset_digest: str | None) -> str
         "trust_remote_code": spec.trust_remote_code,
         "held_out": spec.verify and [spec.verify.samples, min(spec.verify.max_length, plan.serving.max_model_len)],
     }
+    # These are left out where unset, so that builds from before they existed keep their keys.
+    recipe |= spec.model_dump(mode="json", include={name for name in ("rules", "kv_cache") if getattr(spec, name)})
+    if spec.rules:
+        recipe["ruled"] = [group.method.identity() for group in plan.assignment.groups]
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 
 

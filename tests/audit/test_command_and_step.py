@@ -52,7 +52,10 @@ def test_the_step_gates_a_job_and_keeps_its_report(make_case, tmp_path, damaged)
     workspace = case.saved.parent
     spec = {"model": str(workspace / "source"), "method": {"group_size": GROUP}, "backend": "gptqmodel"}
     build = Build.of(spec, workspace)
-    build.reports["quantization"] = {"rounded_to_nearest": [DOWN]}
+    build.reports["quantization"] = {
+        "backend": "gptqmodel", "device": "cpu", "batch_size": 1, "peak_vram_bytes": None, "seconds": 1, "versions": {},
+        "rounded_to_nearest": [DOWN],
+    }  # fmt: skip
 
     result = build.try_step(AUDIT)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from app.core.audit.recipe import Recipe
+from app.core.schemes.gptq import GptqInt
 from app.core.spec import Gptq
 from tests.audit import test_weights as faults
 from tests.audit.checkpoints import GROUP, bf16, gptq_parts, pack, solve
@@ -74,7 +75,7 @@ def test_moved_weights_pass_only_when_the_recipe_is_declared(moved):
     ],
 )
 def test_declarations(meta, options):
-    assert Recipe.declared_in({"meta": meta}).options == options
+    assert Recipe.declared_in({"meta": meta}, GptqInt(4)).options == options
 
 
 @pytest.mark.parametrize(("stored_as", "limits"), [("gptq", (10, 10)), ("packed", (10, 10)), ("nvfp4", None)])

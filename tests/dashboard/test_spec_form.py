@@ -14,12 +14,17 @@ from app.dashboard.formats import as_yaml, spec_fields
 from app.dashboard.presets import load_presets
 from app.dashboard.spec_form import curl_command, form_of, problems_by_control, spec_of
 from tests.support.dashboard import signed_in
+from tests.support.schemes import RECIPES
 
 UNUSUAL = [
     {"verify": None, "benchmark": None, "evaluate": {}},
     {"revision": "0123", "serve": {"vllm_version": "0.30", "tool_call_parser": None, "gpu_memory_gib": 11.5}},
     {"method": {"type": "nvfp4", "calibrate_all_experts": False}, "modules": {"ignore": ["re:a{1,2}", "b c"]}},
     {"method": {"bits": 8, "group_size": 32, "qep": False}, "verify": {"max_kl_divergence": 1e-7}},
+    *RECIPES.values(),
+    {"method": {"type": "int8", "smoothing": 0.85, "algorithm": "rtn"}, "serve": {"gpu": "8.9"}},
+    {"rules": [{"match": ["a", "re:b|c"], "method": {"type": "gptq", "bits": 8}}, {"match": "d", "method": "gptq"}]},
+    {"rules": [{"match": ["with space", "->"], "method": "fp8"}]},
     {"metadata": {"a": None, "b": {}, "quote": "it's\nEOF\n$(id)", "on": "1e3"}, "publish": {"repo": "a/b"}},
 ]
 SPECS = [preset.spec for preset in load_presets().values()] + [parse_spec({"model": "a/b"} | odd) for odd in UNUSUAL]
@@ -61,6 +66,8 @@ def test_hidden_controls_say_nothing():
     [
         ({"calibration.samples": "many"}, "calibration.samples", "invalid_value"),
         ({"benchmark.concurrency": "1, 0"}, "benchmark.concurrency", "invalid_value"),
+        ({"rules": "self_attn fp8"}, "rules", "missing_field"),
+        ({"rules": "self_attn -> fp9"}, "rules", "invalid_value"),
         ({"more": "priorty: 1"}, "more", "unknown_field"),
         ({"more": "a: [1"}, "more", "invalid_syntax"),
         ({"more": "- 1"}, "more", "invalid_spec"),

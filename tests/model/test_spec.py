@@ -20,7 +20,7 @@ def problems_of(spec):
         ({"method": {"desc_act": True}}, "method.desc_act", "vLLM does not load"),
         ({"modules": {"zzz": 1}}, "modules.zzz", "ignore, preset, text_only"),
         ({"method": {"bits": 3}}, "method.bits", "4 or 8"),
-        ({"method": {"type": "awq"}}, "method", "'gptq', 'nvfp4'"),
+        ({"method": {"type": "gtpq"}}, "method", "Did you mean `gptq`"),
     ],
 )
 def test_a_bad_field_is_named_with_its_fix(spec, field, hint):

@@ -48,7 +48,7 @@ def test_gemma_3_as_published_states_no_heads(tmp_path):
     model = silent_model(tmp_path, "gemma3_text", omitted, hidden=2048, layers=6)
     plan = plan_of({"model": str(model), "serve": {"max_model_len": 131_072}})
     assert (plan.problems, plan.tensor_parallel_sizes) == ([], [1, 2, 4])
-    assert plan.serving.kv_cache_bytes == 2 * 4 * 256 * 2 * (131_072 + 5 * 4096)
+    assert plan.serving.kv_cache_bytes == 2 * 4 * 256 * 2 * (131_072 + 5 * (4096 + 4096 + 64))
 
 
 @pytest.mark.parametrize(("model_type", "problems"), [("llama", ["missing_weights"]), ("gemma", [])])

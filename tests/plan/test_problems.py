@@ -60,7 +60,7 @@ def worker(pool, cards=(), **facts):
         ({"config": {"intermediate_size": 1024}}, {}, "invalid_config", "down_proj has 512 columns"),
         ({"config": {"vocab_size": 129}}, {}, "invalid_config", "lm_head has 128 rows"),
         ({"model_type": "gemma2"}, {"serve": {"dtype": "float16"}}, "dtype_overflows", "bfloat16"),
-        ({"config": {"rope_scaling": YARN}}, {"serve": {"max_model_len": 16_385}}, "context_exceeded", "16384"),
+        ({"config": {"rope_scaling": YARN}}, {"serve": {"max_model_len": 16_384}}, "context_exceeded", "4096"),
         ({}, {"serve": {"gpu_memory_gib": 2, "gpu_memory_utilization": 0.5}}, "does_not_fit", "share"),
         ({}, {"serve": {"gpu_memory_gib": 16, "kv_cache_memory_bytes": 15 * GIB}}, "does_not_fit", "kv_cache"),
         ({"extra": {"model.layers.0.moe.w": [8, 256, 512]}}, {}, "unrecognised_weights", "moe.w"),
@@ -81,7 +81,7 @@ def test_problem_names_its_cause_and_fix(tmp_path, model, spec, code, says):
 @pytest.mark.parametrize(
     ("model", "serve"),
     [
-        ({"config": {"rope_scaling": YARN}}, {"max_model_len": 16_384}),
+        ({"config": {"rope_scaling": YARN}}, {"max_model_len": 16_384, "vllm_version": "0.26"}),
         ({}, {"gpu_memory_gib": 1.6, "gpu_memory_utilization": 0.97}),
         ({}, {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2 * 2 * 64 * 2 * 4096}),
     ],
@@ -91,9 +91,9 @@ def test_what_only_just_serves_is_accepted(tmp_path, model, serve):
 
 
 def test_experts_split_into_narrower_tiles_than_dense_layers(tmp_path):
+    before_padding = {"method": {"group_size": 64}, "serve": {"vllm_version": "0.23"}}
     sizes = [
-        plan_of({"model": shaped_model(tmp_path / str(n), inner=384, experts=n), "method": {"group_size": 64}})
-        for n in (0, 2)
+        plan_of({"model": shaped_model(tmp_path / str(n), inner=384, experts=n), **before_padding}) for n in (0, 2)
     ]
     assert [plan.tensor_parallel_sizes for plan in sizes] == [[1], [1, 2]]
 

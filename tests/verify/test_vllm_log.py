@@ -2,7 +2,8 @@
 
 import pytest
 
-from app.core.proof.vllm_log import arithmetic_verified, explain_death, read_facts
+from app.core.proof.kernels import arithmetic_verified
+from app.core.proof.vllm_log import explain_death, read_facts
 from app.core.spec import Gptq, Nvfp4
 
 ENGINE = "(EngineCore pid=41) "
@@ -77,9 +78,9 @@ def test_facts_are_read_from_a_boot():
             info("GPU KV cache size: 1,234,560 tokens"),
         ]
     )
-    assert facts.kernels == ["MacheteLinearKernel", "MARLIN experts"]
+    assert [kernel.name for kernel in facts.kernels] == ["MacheteLinearKernel", "MARLIN experts"]
     assert (facts.dtype, facts.kv_cache_tokens) == ("float16", 1_234_560)
-    assert arithmetic_verified(Gptq(bits=8), facts.kernels) == "W8A16"
+    assert arithmetic_verified([Gptq(bits=8).treatment().scheme], facts.kernels) == "W8A16"
 
 
 @pytest.mark.parametrize(
@@ -97,4 +98,4 @@ def test_facts_are_read_from_a_boot():
 def test_fp4_activations_count_only_when_every_kernel_has_them(linear, experts, verified):
     lines = [info(f"Using {linear} for NVFP4 GEMM")] * bool(linear)
     lines += [info(f"Using '{experts}' NvFp4 MoE backend out of potential backends: ['MARLIN'].")] * bool(experts)
-    assert arithmetic_verified(Nvfp4(type="nvfp4"), read_facts(lines).kernels) == verified
+    assert arithmetic_verified([Nvfp4(type="nvfp4").treatment().scheme], read_facts(lines).kernels) == verified

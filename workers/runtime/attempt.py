@@ -96,7 +96,7 @@ class Attempt:
         if lease.stored:
             with self._own_step("download"):
                 self._transfer.download(lease.checkpoint_id, lease.stored, workspace)
-        dataset_file = self._dataset_file(workspace) if self._builds else None
+        dataset_file = self._dataset_file(workspace) if self._builds and self._lease.spec.reads_dataset else None
         error, weights = None, WeightWatch(workspace)
         for index, step in enumerate(self._steps):
             folder = workspace.root / "steps" / f"{index}-{step.name}"

@@ -31,7 +31,7 @@ def steps_of(stage: Stage, spec: Spec) -> list[Step]:
     if stage is Stage.QUANTIZE:
         # A tokenizer may run the model's own code, so it gets the token only to stream a data set from the Hub.
         tokenize = replace(TOKENIZE, secrets=()) if _LOCAL_DATA.match(spec.calibration.dataset) else TOKENIZE
-        return [FETCH, tokenize, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
+        return [FETCH, *[tokenize] * spec.reads_dataset, *([BASELINE] if spec.verify else []), QUANTIZE, EXPORT, AUDIT]
     wanted = {
         FETCH: spec.needs_original,
         VERIFY: spec.verify or spec.benchmark or spec.evaluate,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from app.core.audit.findings import Findings
 from app.core.model.anatomy import Anatomy, Linear, Role
-from app.core.model.contents import Contents
+from app.core.model.contents import Contents, cache_scale_names
 from app.core.model.headers import Tensor
 from app.core.model.naming import Naming
 from app.core.schemes.scheme import PACKED_PARTS
@@ -32,6 +32,7 @@ class Copy:
     elements: int
     saved_offset: int = 0
     original_offset: int = 0
+    module: str | None = None  # This is the source's name for the module, when the elements are its weight.
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Accountant:
             self._unclaimed.pop(plain.tensor, None)
             tensor = self._checkpoint.files.tensors[plain.tensor]
             self._ledger.copies.append(
-                Copy(plain.tensor, tensor, original, linear.elements, plain.offset, linear.offset)
+                Copy(plain.tensor, tensor, original, linear.elements, plain.offset, linear.offset, linear.name)
             )
             self._ledger.modules.append(Module(linear, saved, {}))
         elif linear.role is Role.LM_HEAD and f"{name}.weight" not in self._unclaimed and self._tied():
@@ -102,9 +103,11 @@ class Accountant:
         elif saved not in self._unclaimed and name.endswith(_REBUILT_ON_LOAD):
             self._findings.add_tensor("redundant_tensor", "Buffers that loaders rebuild were left out", saved)
         elif saved in self._unclaimed or self._naming.keeps(role):
-            self._claim_copy(saved, original, self._ledger.copies, role)
+            self._claim_copy(saved, original, self._ledger.copies, role, name.removesuffix(".weight"))
 
-    def _claim_copy(self, name: str, original: Tensor, copies: list[Copy], role: Role) -> None:
+    def _claim_copy(
+        self, name: str, original: Tensor, copies: list[Copy], role: Role, module: str | None = None
+    ) -> None:
         saved = self._unclaimed.pop(name, None)
         if saved is None:
             what = {Role.MTP: "MTP tensors", Role.VISION: "vision tensors", Role.EXPERTS: "experts"}.get(
@@ -115,19 +118,15 @@ class Accountant:
             detail = f"{list(saved.shape)}, not {list(original.shape)}"
             self._findings.add_tensor("tensor_changed", "Untouched tensors have another shape", name, detail)
         else:
-            copies.append(Copy(name, saved, original, original.elements))
+            copies.append(Copy(name, saved, original, original.elements, module=module))
 
     def _tied(self) -> bool:
         files = self._checkpoint.files
         return files.config.get("tie_word_embeddings", files.text_config.get("tie_word_embeddings")) is not False
 
-    def _embeddings(self) -> str | None:
-        tensors = self._source.files.tensors
-        return max(self._source.tensors_of(Role.EMBEDDINGS), key=lambda name: tensors[name].elements, default=None)
-
     def _claim_dropped_head(self, name: str, original: Tensor) -> None:
         """Loaders will use the embeddings in its place, so those must equal it."""
-        embeddings = self._naming.rename(self._embeddings() or "", Role.EMBEDDINGS)
+        embeddings = self._naming.rename(self._source.embeddings or "", Role.EMBEDDINGS)
         saved = self._checkpoint.files.tensors.get(embeddings)
         if saved is None or saved.shape != original.shape:
             self._findings.add_tensor("missing_tensor", "The checkpoint lacks tensors", name)
@@ -136,7 +135,7 @@ class Accountant:
         self._ledger.copies.append(Copy(name, saved, original, original.elements))
 
     def _claim_written_head(self) -> None:
-        embeddings = self._embeddings()
+        embeddings = self._source.embeddings
         heads = self._checkpoint.tensors_of(Role.LM_HEAD)
         if embeddings is None or self._source.tensors_of(Role.LM_HEAD):
             return
@@ -144,10 +143,10 @@ class Accountant:
         name = heads[0].rpartition(".")[0] if heads else None
         if name is None and not self._tied():
             self._findings.add_tensor("missing_tensor", "The config unties the output head", "lm_head.weight")
-        elif name and len(original.shape) == 2:
+        elif name:
             if name not in self._packed:
                 self._findings.add_tensor("redundant_tensor", "The tied output head was written out", f"{name}.weight")
-            self._claim_module(Linear(name, Role.LM_HEAD, None, *original.shape[:2], embeddings))
+            self._claim_module(Linear(name, Role.LM_HEAD, None, original.shape[0], original.shape[1], embeddings))
 
     def _sort_leftovers(self, has_cache_scales: bool) -> None:
         borrowed = self._checkpoint.composite and not self._source.composite and not self._wrapper
@@ -163,5 +162,10 @@ class Accountant:
                 self._findings.add_tensor("unexpected_tensor", "Tensors answer to nothing in the source", name)
         if has_cache_scales and not self._ledger.cache_scales:
             self._findings.add("config_mismatch", "The config has a kv_cache_scheme, but there are no KV cache scales.")
+        elif has_cache_scales:
+            # vLLM takes a missing scale for 1, and says nothing.
+            wanted = {self._naming.rename(name, Role.SMALL) for name in cache_scale_names(self._source)}
+            for name in wanted.difference(self._ledger.cache_scales):
+                self._findings.add_tensor("missing_tensor", "Attention layers lack KV cache scales", name)
         if borrowed and not self._checkpoint.tensors_of(Role.VISION):
             self._findings.add("no_vision_weights", "The config is composite, but there is no vision tower.")

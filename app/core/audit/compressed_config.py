@@ -1,11 +1,13 @@
 """A compressed-tensors `quantization_config`, read as vLLM reads it."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
 from app.core.audit.findings import Findings
-from app.core.audit.recipe import Recipe
+from app.core.audit.recipe import Recipe, notes_in
 from app.core.audit.runtime_names import RuntimeNames, matcher
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import Linear, Role
@@ -45,14 +47,22 @@ class _Settings(BaseModel):
 
 
 class _Patterns:
-    """Exact names and `re:` patterns."""
+    """Exact names and `re:` patterns. A name goes to the first entry that matches it."""
 
-    def __init__(self, entries: list[str], names: RuntimeNames) -> None:
-        self._exact = {names.rename(entry) for entry in entries}
-        self._regexes = [matcher(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+    def __init__(self, entries: Iterable[str], names: RuntimeNames) -> None:
+        numbered = list(enumerate(entries))
+        self._exact = {names.rename(entry): (order, entry) for order, entry in reversed(numbered)}
+        self._regexes = [(order, entry, matcher(entry[3:])) for order, entry in numbered if entry.startswith("re:")]
 
-    def match(self, name: str) -> bool:
-        return name in self._exact or any(regex(name) for regex in self._regexes)
+    def match(self, name: str) -> str | None:
+        by_pattern = next(((order, entry) for order, entry, regex in self._regexes if regex(name)), None)
+        return min(filter(None, (self._exact.get(name), by_pattern)), default=(0, None))[1]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    scheme: Scheme
+    recipe: Recipe
 
 
 class CompressedConfig:
@@ -67,10 +77,10 @@ class CompressedConfig:
             message = f"quantization_status is `{settings.quantization_status}`, so loaders expect unpacked weights."
             findings.add("config_mismatch", message)
         self.has_cache_scales = bool(settings.kv_cache_scheme) and not (settings.kv_cache_scheme or {}).get("dynamic")
-        self.recipe = Recipe.declared_in(raw)
-        self._names = names
+        self.is_smoothed = "smoothing" in notes_in(raw)
+        self._names, self._findings = names, findings
         self._ignore = _Patterns(settings.ignore or [], names)
-        self._groups: list[tuple[_Patterns, list[str], Scheme]] = []
+        self._by_target: dict[str, _Choice] = {}  # Where two groups name one target, the later has it.
         for name, group in settings.config_groups.items():
             if group.output_activations and not group.output_activations.dynamic:
                 raise QuantkilnError("unsupported_format", f"{name} quantizes outputs with stored scales.", "")
@@ -78,24 +88,38 @@ class CompressedConfig:
                 if settings.format not in (group.format or settings.format, "mixed-precision"):
                     findings.add("config_mismatch", f"{name} is `{group.format}` in a `{settings.format}` checkpoint.")
                 scheme = _scheme(group.format or settings.format, group.weights, group.input_activations)
-                classes = [target.lower() for target in group.targets]
-                self._groups.append((_Patterns(group.targets, names), classes, scheme))
+                self._by_target |= dict.fromkeys(group.targets, _Choice(scheme, Recipe.declared_in(raw, scheme, name)))
+        self._targets = _Patterns(self._by_target, names)
+        self._by_class = {target.lower(): choice for target, choice in self._by_target.items()}
 
     def scheme_of(self, module: Linear, packed: bool) -> Scheme | None:
         """How loaders will expect the module on disk. Where they differ, one that disagrees with the disk wins."""
-        names = {self._names.module(module)}
+        names = self._names_of(module)
+        if any(map(self._ignore.match, [*names, module.name] if packed else names)):
+            return None
+        choices = self._choices(module)
+        if len({choice.scheme for choice in choices}) > 1:
+            summary = "The config gives modules one scheme and their fused layer another, and vLLM takes the layer's"
+            self._findings.add_tensor("fused_mismatch", summary, module.name)
+        return choices[0].scheme if choices else None
+
+    def recipe_of(self, module: Linear) -> Recipe:
+        return self._choices(module)[0].recipe
+
+    def _names_of(self, module: Linear) -> list[str]:
+        names = [self._names.module(module)]
         if module.expert is None:
-            names.add(self._names.layer(module))
+            names.append(self._names.layer(module))
         # vLLM does not take the head for a `Linear`. transformers does, and goes by the saved name.
         if module.role is Role.LM_HEAD:
-            names.add(module.name)
-        if any(map(self._ignore.match, names | {module.name} if packed else names)):
-            return None
-        for patterns, _, scheme in self._groups:
-            if any(map(patterns.match, names)):
-                return scheme
-        wanted = "embedding" if module.role is Role.EMBEDDINGS else "linear"
-        return next((scheme for _, classes, scheme in reversed(self._groups) if wanted in classes), None)
+            names.append(module.name)
+        return names
+
+    def _choices(self, module: Linear) -> list[_Choice]:
+        """What each of the module's names leads to, or else what its class does."""
+        targets = filter(None, map(self._targets.match, self._names_of(module)))
+        by_class = self._by_class.get("embedding" if module.role is Role.EMBEDDINGS else "linear")
+        return [self._by_target[target] for target in targets] or ([by_class] if by_class else [])
 
 
 def _scheme(stored_as: str, weights: _Arguments, inputs: _Arguments | None) -> Scheme:

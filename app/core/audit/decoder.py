@@ -114,6 +114,8 @@ class Decoder:
     def _compressed_panel(self, start: int, stop: int) -> Panel:
         bits, parts = self.scheme.bits, self._parts
         scales = self._grid("weight_scale", start, stop)
+        if self.scheme.exponent_scales:
+            scales = np.exp2(scales - np.float32(127))
         if self.global_scale is not None:
             scales /= np.float32(self.global_scale)
         zeros = None

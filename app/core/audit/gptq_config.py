@@ -62,6 +62,7 @@ class GptqSettings(BaseModel):
 
 class GptqConfig:
     has_cache_scales = False
+    is_smoothed = False
 
     def __init__(self, raw: dict[str, Any], names: RuntimeNames, findings: Findings) -> None:
         self.settings = settings = GptqSettings.model_validate(raw)
@@ -70,7 +71,7 @@ class GptqConfig:
             raise QuantkilnError("unsupported_format", message, "")
         if settings.format not in (None, settings.layout):
             findings.add("config_mismatch", "`format` and `checkpoint_format` name different zero-point conventions.")
-        self.recipe = Recipe.declared_in(raw)
+        self._recipe = Recipe.declared_in(raw, GptqInt(settings.bits))
         self._names = names
         self._findings = findings
         listed = settings.modules_in_block_to_quantize or []
@@ -95,6 +96,9 @@ class GptqConfig:
             return in_vllm and in_library
         in_reach = module.role in (*QUANTIZABLE_ROLES, Role.LM_HEAD) and not self._listed
         return in_vllm or (in_library if in_reach else None)
+
+    def recipe_of(self, module: Linear) -> Recipe:
+        return self._recipe
 
     def _is_listed(self, name: str) -> bool:
         return name in self._listed or any(entry in name for entry in self._listed)

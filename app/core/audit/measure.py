@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from app.core.audit.decoder import Decoder, Panel
+from app.core.audit.smoothing import Smoothing
 from app.core.model.anatomy import Linear
 from app.core.model.weights import Array, Floats, Weights, to_floats
 from app.core.schemes import Scheme
@@ -44,9 +45,11 @@ class Sums:
 
 
 class Meter:
-    def __init__(self, decoder: Decoder, source: Weights, linear: Linear, order: Array | None) -> None:
+    def __init__(
+        self, decoder: Decoder, source: Weights, smoothing: Smoothing, linear: Linear, order: Array | None
+    ) -> None:
         self._decoder, self._source, self._linear, self._order = decoder, source, linear, order
-        self._stored = source.locate(linear)
+        self._stored, self._smoothing = source.locate(linear), smoothing
         self._grid = Grid.of(decoder.scheme)
         self._height = max(1, BLOCK_ELEMENTS // linear.columns)
         self._ones = np.ones(linear.columns, np.float32)
@@ -112,6 +115,7 @@ class Meter:
     def _original(self, panel: Panel, block: slice) -> Array:
         stored = self._source.rows(self._stored, panel.first_row + block.start, panel.first_row + block.stop)
         weights = to_floats(stored, self._stored.dtype)
+        weights = self._smoothing.rescaled(self._linear.name, weights, panel.first_row + block.start)
         return weights if self._order is None else weights.take(self._order, axis=1)
 
     def _sum_groups(self, planes: Floats) -> Array:

@@ -5,9 +5,10 @@ from typing import Any
 
 from app.core.audit.findings import Findings
 from app.core.model.anatomy import Anatomy, Role
-from app.core.model.contents import Contents
+from app.core.model.contents import Contents, untied
 from app.core.model.dimensions import dimensions_of
 from app.core.model.naming import Namespace
+from app.core.schemes.scheme import PACKED_PARTS
 
 # They change nothing that a server computes.
 _BOOKKEEPING = re.compile(
@@ -42,6 +43,9 @@ def describe_change(key: str, before: object, after: object) -> str:
 
 def check_model_config(contents: Contents, checkpoint: Anatomy, findings: Findings) -> None:
     wanted, saved = contents.config, checkpoint.files.config
+    head_parts = {name.rpartition(".")[2] for name in checkpoint.tensors_of(Role.LM_HEAD)}
+    if contents.source.ties_head and not head_parts.isdisjoint(PACKED_PARTS):
+        wanted = untied(wanted)
     if contents.naming.namespace is Namespace.WRAPPED and not contents.source.composite and not contents.wrapper:
         # The composite part is its maker's own. Only the class is known.
         wanted = saved | {key: wanted[key] for key in ("text_config", "architectures", "model_type") if key in wanted}

@@ -1,7 +1,7 @@
 """Holds `quantization_config` against the modules on disk, from headers alone."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
 
@@ -9,6 +9,7 @@ from app.core.audit.accounting import Ledger, Module
 from app.core.audit.compressed_config import CompressedConfig
 from app.core.audit.findings import Findings
 from app.core.audit.gptq_config import GptqConfig, GptqSettings
+from app.core.audit.recipe import Recipe
 from app.core.audit.runtime_names import RuntimeNames
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import Role, dissect
@@ -17,6 +18,7 @@ from app.core.model.folder import folder_reader
 from app.core.model.headers import Tensor
 from app.core.model.quantization_config import QUANTIZE_CONFIG_FILE
 from app.core.model.weights import Weights
+from app.core.remedies import remedy_for
 from app.core.schemes import Scheme
 from app.core.schemes.scheme import PACKED_PARTS
 
@@ -29,6 +31,7 @@ class QuantizedModule:
 
     module: Module
     scheme: Scheme
+    recipe: Recipe = field(default_factory=Recipe)  # The config declares this for it.
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -67,7 +70,7 @@ def read_quantization_config(checkpoint: Weights, findings: Findings) -> Quantiz
 
 
 def _reasons(error: ValidationError) -> list[str]:
-    return [f"{'.'.join(map(str, problem['loc']))} ({problem['msg']})" for problem in error.errors()]
+    return [f"{'.'.join(map(str, problem['loc']))} ({remedy_for(problem)})" for problem in error.errors()]
 
 
 def _check_second_copy(settings: GptqSettings, checkpoint: Weights, findings: Findings) -> None:
@@ -103,7 +106,7 @@ def check_modules(ledger: Ledger, config: QuantizationConfig, findings: Findings
             findings.add_tensor("tensor_layout", "Quantized modules are empty", name)
         elif scheme and _check_parts(module, scheme, findings):
             _check_vllm_support(module, scheme, findings)
-            decodable.append(QuantizedModule(module, scheme))
+            decodable.append(QuantizedModule(module, scheme, config.recipe_of(module.saved)))
     for members in layers.values():
         if len(members) > 1:
             for scheme, name in members.items():

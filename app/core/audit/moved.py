@@ -21,6 +21,7 @@ SECOND_LOOKS = 32  # At most this many rows, and this many groups, of a panel ar
 UNRELATED = 0.3  # Weights with a lower cosine or slope do not follow the source's.
 PROPORTIONAL = 0.9  # Weights with a higher cosine are a multiple of the source's.
 SCATTERED_SHARE = 0.04
+OFFSET_SHARE = 0.7  # A group is shifted when one common offset explains more than this of its squared error.
 _UNCAPPED_SHARE = 0.85
 _SAMPLE_ROWS = 16
 
@@ -73,7 +74,7 @@ class MovedInspector(Inspector):
         self._rescaled = False
         self._largest = 0.0  # This is the largest squared weight. One weight may decide a slope.
         self._groups_off = np.zeros(3)  # These count groups that are too small, too large, and far too coarse.
-        self._rows_off = np.zeros(2)  # These count the rows that are one level too low, and too high.
+        self._rows_off = np.zeros(2)  # These count the rows that are a level or more too low, and too high.
 
     def add(self, panel: Panel, sums: Sums) -> None:
         steps, noise = self._tally(panel, sums)
@@ -85,10 +86,11 @@ class MovedInspector(Inspector):
         coarse = np.abs(panel.scales) > 4 * sums.steps[:, None]
         self._groups_off += [np.count_nonzero(groups) for groups in (off & (cross < 0), off & (cross > 0), coarse)]
         levels = sums.rows[3] / (steps.mean(axis=1) * self._decoder.columns)
-        self._rows_off += [np.count_nonzero(np.abs(levels - level) < 0.5) for level in (-1, 1)]
+        self._rows_off += [np.count_nonzero(levels * direction > 0.5) for direction in (-1, 1)]
         if not panel.first_row:
             self._rescaled = self._is_bulk_rescaled(panel)
         self._found += [*self._in_row_bands(panel, sums, largest), *self._in_rows_and_groups(panel, sums)]
+        self._found += self._in_zero_points(panel, sums, steps)
 
     def differs_as_a_whole(self) -> bool:
         _, weights, cross, _ = self._bands.sum(axis=1)
@@ -131,6 +133,16 @@ class MovedInspector(Inspector):
         for wrong, certain in zip(verdicts, (True, False), strict=True):
             if wrong.any():
                 yield Damage("Whole rows", f"{ROW_BAND} from row {panel.first_row + starts[wrong.argmax()]}", certain)
+
+    def _in_zero_points(self, panel: Panel, sums: Sums, steps: Array) -> Iterator[Damage]:
+        """A wrong zero point moves a whole group by whole steps and leaves its slope alone. No recipe does that."""
+        if panel.zeros is None:
+            return
+        errors, offsets, size = sums.groups[0], sums.groups[3], self._decoder.group_size
+        shifted = (np.abs(offsets) > 0.75 * size * steps) & (offsets * offsets > OFFSET_SHARE * size * errors)
+        if shifted.any():
+            row, group = np.argwhere(shifted)[0]
+            yield Damage("Single groups", f"{shifted.sum()} from row {panel.first_row + row}, group {group}")
 
     def _in_column_bands(self) -> Iterator[Damage]:
         errors, weights, cross, noise = self._bands

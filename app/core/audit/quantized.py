@@ -12,6 +12,7 @@ from app.core.audit.measure import SMALLEST_STEP, Meter, Sums
 from app.core.audit.modules import QuantizedModule
 from app.core.audit.moved import MovedInspector
 from app.core.audit.recipe import Recipe
+from app.core.audit.smoothing import Smoothing
 from app.core.model.weights import Array, Weights
 
 _F16_MAX = 65504
@@ -34,12 +35,12 @@ class Result:
 
 
 def check_module(
-    packed: QuantizedModule, recipe: Recipe, checkpoint: Weights, source: Weights, findings: Findings
+    packed: QuantizedModule, smoothing: Smoothing, checkpoint: Weights, source: Weights, findings: Findings
 ) -> Result:
-    recipe = recipe.for_module(packed.module.source) if packed.scheme.integer else Recipe()
+    recipe = packed.recipe.for_module(packed.module.source)
     decoder = Decoder(packed, checkpoint)
     _check_constants(packed, decoder, findings)
-    meter = Meter(decoder, source, packed.module.source, _column_order(packed, decoder, findings))
+    meter = Meter(decoder, source, smoothing, packed.module.source, _column_order(packed, decoder, findings))
     inspector: Inspector | None = None
     rounded = asymmetric = False
     # NaN and overflow are among the things looked for.

@@ -48,6 +48,8 @@ class AuditReport(Record):
     """`source`, `text` or `wrapped`: how the checkpoint's names follow from the source's."""
     quantized_modules: int = 0
     untouched_tensors: int = 0
+    smoothed_sites: int = 0
+    """Places at which recorded smoothing factors were undone before the comparison."""
     source_bytes: int = 0
     checkpoint_bytes: int = 0
     error: float | None = None

@@ -12,13 +12,13 @@ from app.core.audit.model_config import check_model_config
 from app.core.audit.modules import QuantizedModule, check_modules, read_quantization_config
 from app.core.audit.namespace import infer_naming
 from app.core.audit.peers import check_peers
-from app.core.audit.promise import Promise, check_promise
+from app.core.audit.promise import Promise, check_additions_promised, check_promise
 from app.core.audit.quantized import Result, check_module
-from app.core.audit.recipe import Recipe
 from app.core.audit.report import AuditReport, WiderLimits
 from app.core.audit.shards import check_shards
 from app.core.audit.side_files import SideFiles
-from app.core.audit.untouched import check_additions, compare_copy
+from app.core.audit.smoothing import Smoothing, read_smoothing
+from app.core.audit.untouched import check_additions, compare_copy, compare_smoothed
 from app.core.dtypes import FLOAT_DTYPES
 from app.core.errors import QuantkilnError
 from app.core.model.anatomy import dissect
@@ -91,19 +91,17 @@ def _audit(
     side_files.check(contents, source.folder, wrapper.folder if wrapper else None)
     ledger = Accountant(naming, saved, contents.wrapper, findings).account(config.has_cache_scales)
     packed = _with_float_source(check_modules(ledger, config, findings), source, findings)
+    smoothing = read_smoothing(checkpoint, naming.source, findings) if config.is_smoothed else Smoothing()
     if promise:
-        check_promise(promise, ledger, packed, naming, report.checkpoint_bytes, findings)
-    recipe = promise.recipe if promise else config.recipe
-    if recipe != config.recipe:
-        findings.add("plan_mismatch", f"The plan asked for {recipe}, but the config declares {config.recipe}.")
+        packed = check_promise(promise, ledger, packed, naming, report.checkpoint_bytes, findings)
+        check_additions_promised(promise, smoothing, config.has_cache_scales, findings)
 
     check_additions(ledger, checkpoint, findings)
-    results = _read_everything(ledger, packed, recipe, checkpoint, source, wrapper, progress, findings)
+    results = _read_everything(ledger, packed, smoothing, checkpoint, source, wrapper, progress, findings)
     check_peers(results, findings)
 
-    rounded = {
-        result.packed.module.source.name for result in results if result.rounded and result.packed.scheme.integer
-    }
+    solved = (result for result in results if result.packed.scheme.integer and not result.recipe.rounds)
+    rounded = {result.packed.module.source.name for result in solved if result.rounded}
     report.rounded_to_nearest = sorted(rounded.union(promise.rounded_to_nearest if promise else ()))
     for name in report.rounded_to_nearest:
         findings.add_tensor("rounded_to_nearest", "Modules were plainly rounded, with no error compensation", name)
@@ -111,13 +109,15 @@ def _audit(
     report.namespace = naming.namespace.value
     report.quantized_modules = sum(bool(module.parts) for module in ledger.modules)
     report.untouched_tensors = len({copy.name for copy in (*ledger.copies, *ledger.lent)})
+    report.smoothed_sites = len(smoothing.factors)
     report.error = overall_error(results)
     report.layers = layer_errors(results)
     report.module_errors = module_errors(results)
     if moved := [result.recipe for result in results if result.recipe.options]:
         shifted = sum(applied.alpha > 0 for applied in moved)
+        options = dict.fromkeys(option for item in packed for option in item.recipe.options)
         report.wider_limits = WiderLimits(
-            recipe=list(recipe.options), clipped_modules=len(moved) - shifted, shifted_modules=shifted
+            recipe=list(options), clipped_modules=len(moved) - shifted, shifted_modules=shifted
         )
 
 
@@ -135,7 +135,7 @@ def _with_float_source(packed: list[QuantizedModule], source: Weights, findings:
 def _read_everything(
     ledger: Ledger,
     packed: list[QuantizedModule],
-    recipe: Recipe,
+    smoothing: Smoothing,
     checkpoint: Weights,
     source: Weights,
     wrapper: Weights | None,
@@ -146,10 +146,13 @@ def _read_everything(
     copies = [(copy, source) for copy in ledger.copies] + [(copy, wrapper) for copy in ledger.lent if wrapper]
     total = len(copies) + len(packed)
     for done, (copy, origin) in enumerate(copies, 1):
-        compare_copy(copy, checkpoint, origin, findings)
+        if copy.module in smoothing.rescalings:
+            compare_smoothed(copy, smoothing, checkpoint, origin, findings)
+        else:
+            compare_copy(copy, checkpoint, origin, findings)
         progress(done, total)
     results = []
     for done, item in enumerate(packed, len(copies) + 1):
-        results.append(check_module(item, recipe, checkpoint, source, findings))
+        results.append(check_module(item, smoothing, checkpoint, source, findings))
         progress(done, total)
     return results

@@ -1,6 +1,7 @@
 """The card's sections on what was built, how to serve it and how to build it again."""
 
 from collections import defaultdict
+from typing import Any
 
 import yaml
 
@@ -10,6 +11,7 @@ from app.core.datasets.report import CalibrationReport
 from app.core.plan.types import AcceptedPlan
 from app.core.proof.verification import Verification
 from app.core.reports import ExportReport, QuantizationReport
+from app.core.schemes import Method
 from app.core.serving import build_serve_command
 from app.core.serving.command import Difference
 from app.core.spec import Spec
@@ -17,6 +19,7 @@ from app.core.text import format_bytes
 
 # These say how one job was run or filed. They change nothing in the checkpoint, and may be private.
 _NOT_REBUILT = {"metadata", "priority", "reuse", "publish", "gpus"}
+_UNKNOWN_VLLM = "Needs a vLLM that knows this architecture (the lowest such version is not known)"
 
 
 def model_section(plan: AcceptedPlan, export: ExportReport | None) -> str:
@@ -45,9 +48,12 @@ def recipe_section(
 ) -> str:
     rounded = quantization.rounded_to_nearest if quantization else None
     values = {
-        "Method": plan.method.describe(has_experts=bool(plan.source.experts)),
+        "Method": "; ".join(group.method.describe(bool(plan.source.experts)) for group in plan.assignment.groups),
+        "KV cache": "FP8, with a calibrated scale for each layer's keys and values"
+        if plan.assignment.kv_cache
+        else None,
         "Backend": code(plan.backend),
-        "Calibration": _calibration(calibration) if calibration else None,
+        "Calibration": _calibration(calibration) if plan.assignment.needs_calibration else "none needed",
         "Quantized": f"{plan.modules.quantized:,} modules, {plan.modules.parameter_share:.1%} of the parameters",
         "Plainly rounded": f"{len(rounded):,} modules, such as {code(rounded[0])}" if rounded else None,
         "Took": f"{quantization.seconds:,.0f} s on {text(quantization.device)}" if quantization else None,
@@ -63,12 +69,12 @@ def recipe_section(
         }
         for group in plan.modules.groups
     ]
-    return section("Recipe", facts(values), table(groups))
+    return section("Recipe", facts(values), _schemes(plan), table(groups))
 
 
 def serving_section(spec: Spec, plan: AcceptedPlan, verification: Verification | None) -> str:
     command = build_serve_command(spec, plan, spec.publish.repo if spec.publish else ".")
-    needs = f"Needs vLLM {text(command.min_vllm)} or later"
+    needs = f"Needs vLLM {text(command.min_vllm)} or later" if command.min_vllm else _UNKNOWN_VLLM
     needs += "".join(f", and {code(package)} installed beside it" for package in command.packages) + "."
     if not spec.publish:
         needs += " Run it in the checkpoint's folder."
@@ -88,8 +94,11 @@ def serving_section(spec: Spec, plan: AcceptedPlan, verification: Verification |
 def rebuild_section(spec: Spec, plan: AcceptedPlan, calibration: CalibrationReport | None) -> str:
     fields = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_REBUILT)
     fields |= plan.model_dump(mode="json", include={"backend", "save_format"})
-    fields["method"] = plan.method.model_dump(include={"type", "bits"}) | plan.method.model_dump(exclude_defaults=True)
-    fields["calibration"] = spec.calibration.model_dump(mode="json", exclude_none=True)
+    fields["method"] = _pinned(plan.method)
+    if spec.rules:
+        fields["rules"] = [{"match": rule.match, "method": _pinned(rule.method)} for rule in spec.rules]
+    unused = set() if plan.assignment.needs_calibration else {"samples", "max_length", "seed"}
+    fields["calibration"] = spec.calibration.model_dump(mode="json", exclude_none=True, exclude=unused)
     if calibration:
         fields["calibration"] |= calibration.model_dump(include={"config", "split"}, exclude_none=True)
     if plan.source.commit:
@@ -120,7 +129,29 @@ def _as_tested(verification: Verification | None) -> str:
     return f"The tested command differed:\n\n{table(rows)}" if rows else "It was tested as it stands."
 
 
-def _calibration(report: CalibrationReport) -> str:
+def _schemes(plan: AcceptedPlan) -> str:
+    return table(
+        [
+            {
+                "Scheme": scheme.label,
+                "Arithmetic": scheme.arithmetic,
+                "Modules": f"{scheme.modules:,}",
+                "Size": format_bytes(scheme.bytes),
+                "Runs natively on": ", ".join(scheme.native_on),
+                "Weights only on": ", ".join(scheme.weights_only_on),
+            }
+            for scheme in plan.schemes
+        ]
+    )
+
+
+def _pinned(method: Method) -> dict[str, Any]:
+    return method.model_dump(include={"type", "bits"}) | method.model_dump(exclude_defaults=True)
+
+
+def _calibration(report: CalibrationReport | None) -> str | None:
+    if report is None:
+        return None
     details = [code(part) for part in (report.config, report.split, report.commit and report.commit[:12]) if part]
     source = code(report.dataset) + (f" ({', '.join(details)})" if details else "")
     chats = ", with chats in the model's own template" if report.kind != "text" else ""

@@ -36,7 +36,7 @@ def front_matter(plan: AcceptedPlan, calibration: CalibrationReport | None, verd
     fields["license"] = stated if _LICENCE_ID.fullmatch(stated) else "other"
     fields["library_name"] = "transformers"
     fields["pipeline_tag"] = "image-text-to-text" if plan.output.has_vision else "text-generation"
-    if calibration and calibration.commit and _HUB_ID.fullmatch(calibration.dataset):
+    if calibration and calibration.tokens and calibration.commit and _HUB_ID.fullmatch(calibration.dataset):
         fields["datasets"] = [calibration.dataset]
     methods = [group.method.type for group in plan.assignment.groups]
     fields["tags"] = [

@@ -21,6 +21,7 @@ def quality_section(report: Verification | None) -> str:
         "Engine": f"{report.engine} {text(report.engine_version)}",
         "Hardware": f"{report.gpu_count} x {text(report.gpu)}" if report.gpu else "CPU",
         "Arithmetic that ran": text(report.verified) + (f", {text(report.dtype)}" if report.dtype else ""),
+        "KV cache": code(report.kv_cache_dtype or ""),
         "Kernel": code(report.kernel or ""),
         "Versions": versions(report.versions),
     }

@@ -13,7 +13,7 @@ class CalibrationReport(Record):
     """The pinned commit of a Hub data set."""
     kind: RowKind
     samples: int
-    """Fewer than the spec's when the text ran out."""
+    """Fewer than the spec's when the text ran out, and none when the build needs no calibration."""
     max_length: int
     tokens: int
     seed: int

@@ -1,9 +1,12 @@
 """Kinds of attention: what each keeps for a request, and how tensor parallelism may split it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
+
+_BLOCK = 64  # vLLM 0.35 hands out its cache in blocks of this many tokens.
 
 
 def stated_count(config: Any, *keys: str) -> int:
@@ -26,6 +29,7 @@ class CacheLoad:
     tokens: int
     ranks: int = 1
     value_bytes: int = 2
+    in_flight: int = 0  # vLLM may be working on this many tokens of it at once.
 
 
 class Attention(ABC):
@@ -61,7 +65,7 @@ class FullAttention(Attention):
 
     def cache_bytes(self, load: CacheLoad) -> int:
         keys_and_values = 2 * max(self.heads.key_value // load.ranks, 1) * self.heads.width
-        return keys_and_values * load.value_bytes * self.tokens_held(load)
+        return keys_and_values * load.value_bytes * math.ceil(self.tokens_held(load) / _BLOCK) * _BLOCK
 
     def tokens_held(self, load: CacheLoad) -> int:
         return load.tokens
@@ -84,7 +88,8 @@ class SlidingAttention(FullAttention):
         return cls(heads, window) if window else FullAttention(heads)
 
     def tokens_held(self, load: CacheLoad) -> int:
-        return min(load.tokens, self.window)
+        # The window cannot be moved past tokens that are in flight, and it seldom starts where a block does.
+        return min(load.tokens, self.window - 1 + load.in_flight) + _BLOCK
 
 
 @dataclass(frozen=True)

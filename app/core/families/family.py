@@ -32,6 +32,10 @@ USUAL_ATTENTION: dict[str, type[Attention]] = {
     "sliding_attention": SlidingAttention,
     "linear_attention": DeltaNet,
 }
+_USUAL_NORM_READERS: dict[str, tuple[str, ...]] = {
+    "input_layernorm": ("self_attn", "linear_attn"),
+    "post_attention_layernorm": ("mlp",),
+}
 _USUAL_COMPOSITE_NAMES = (
     ("model.language_model.", "language_model.model."),
     ("model.visual.", "visual."),
@@ -43,6 +47,7 @@ _USUAL_COMPOSITE_NAMES = (
 _USUAL_DEFAULTS: dict[str, object] = {
     "num_attention_heads": 32,
     "hidden_act": "silu",
+    "max_position_embeddings": 2048,
     "attention_bias": False,
     "mlp_bias": False,
     "tie_word_embeddings": False,
@@ -94,7 +99,14 @@ class Family:
     wrapper: Wrapper | None = None
     composite_names: tuple[tuple[str, str], ...] = _USUAL_COMPOSITE_NAMES  # vLLM replaces these prefixes as it loads.
 
-    min_vllm: str = "0.10"
+    # Each norm of a layer, with the blocks that read its output. Smoothing moves a factor from the one to the others.
+    norm_readers: Mapping[str, tuple[str, ...]] = field(default_factory=_USUAL_NORM_READERS.copy)
+    norm_offset: float = 0  # A norm multiplies by its weight plus this.
+
+    min_vllm: str | None = "0.10"  # None means that it is not known.
+    cache_scales_since_vllm: str = "0.10"
+    head_since_vllm: str | None = "0.20"  # None means that vLLM's class takes its logits from the embeddings.
+    stretches_context: bool = True  # vLLM multiplies the context by the factor of a linear or dynamic RoPE.
     float16_safe: bool = True
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

@@ -10,6 +10,7 @@ GENERIC = Family(
     "generic",
     (),
     backends=("llmcompressor", "gptqmodel"),
+    min_vllm=None,
     projections={
         **mixtral.PROJECTIONS,
         **qwen3_5.PROJECTIONS,

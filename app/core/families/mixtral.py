@@ -13,7 +13,7 @@ FAMILIES = (
     Family(
         "Mixtral",
         ("mixtral",),
-        {"num_key_value_heads": 8},
+        {"num_key_value_heads": 8, "max_position_embeddings": 131_072},
         backends=LIBRARIES,
         projections=PROJECTIONS,
         blocks=(*USUAL_BLOCKS, {"w1", "w2", "w3"}),

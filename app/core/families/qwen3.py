@@ -7,7 +7,8 @@ def _qwen3(name: str, model_type: str, defaults: dict[str, object]) -> Family:
     return Family(
         name,
         (model_type,),
-        {"use_sliding_window": False} | defaults,
+        {"use_sliding_window": False, "max_position_embeddings": 32_768} | defaults,
+        cache_scales_since_vllm="0.10.1",
         tool_call_parser="hermes",
         reasoning_parser="qwen3",
         reasoning_switch="enable_thinking",

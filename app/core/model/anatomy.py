@@ -113,6 +113,26 @@ class Anatomy:
     def fused_tensors(self) -> set[str]:
         return {name for name in self.tensors_of(Role.EXPERTS) if len(self.files.tensors[name].shape) == 3}
 
+    @cached_property
+    def candidates(self) -> list[Linear]:
+        """All that may be quantized. Where the output head is tied, it is read from the embeddings."""
+        found = [linear for linear in self.linears if linear.role in (*QUANTIZABLE_ROLES, Role.LM_HEAD)]
+        if self.embeddings and not self.tensors_of(Role.LM_HEAD):
+            rows, columns = self.files.tensors[self.embeddings].shape
+            found.append(Linear("lm_head", Role.LM_HEAD, None, rows, columns, self.embeddings))
+        return found
+
+    @property
+    def embeddings(self) -> str | None:
+        """The name of the table of token embeddings."""
+        tensors = self.files.tensors
+        tables = (name for name in self.tensors_of(Role.EMBEDDINGS) if len(tensors[name].shape) == 2)
+        return max(tables, key=lambda name: tensors[name].elements, default=None)
+
+    @property
+    def ties_head(self) -> bool:
+        return (self.settings | self.files.config).get("tie_word_embeddings") is not False
+
     @property
     def needs_unfusing(self) -> bool:
         """Its experts are fused, and its family's published checkpoints are not."""

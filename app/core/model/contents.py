@@ -1,4 +1,7 @@
-"""What a saved checkpoint holds: the plan counts it and the export writes it."""
+"""What a saved checkpoint holds: the plan counts it and the export writes it.
+
+Each tensor is part of a quantized module, copied, rewritten or added.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,10 +9,12 @@ from typing import Any
 
 from app.core.assignment import Assignment
 from app.core.model.anatomy import Anatomy, Linear, Role
+from app.core.model.dimensions import dimensions_of
 from app.core.model.files import is_processor_file
 from app.core.model.headers import Tensor
 from app.core.model.naming import Namespace, Naming
-from app.core.schemes import Method, Treatment
+from app.core.model.smoothing import Site, rescalings_of, sites_of
+from app.core.schemes import Method, Treatment, kv_cache
 
 _INHERITED_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "transformers_version")
 
@@ -37,7 +42,7 @@ class Contents:
     def methods(self) -> dict[str, Method]:
         """The method of each quantized module, by the source's name for it."""
         by_layer = {layer: group.method for group in self.assignment.groups for layer in group.layers or ()}
-        return {item.name: method for item in self.source.linears if (method := by_layer.get(item.fused_name))}
+        return {item.name: method for item in self.source.candidates if (method := by_layer.get(item.fused_name))}
 
     @cached_property
     def treatments(self) -> dict[str, Treatment]:
@@ -47,10 +52,38 @@ class Contents:
 
     @cached_property
     def quantized(self) -> list[Linear]:
-        return [linear for linear in self.source.linears if linear.name in self.methods]
+        return [linear for linear in self.source.candidates if linear.name in self.methods]
 
     def modules_of(self, method: Method) -> list[Linear]:
         return [linear for linear in self.quantized if self.methods[linear.name] is method]
+
+    @property
+    def head(self) -> Linear | None:
+        """The output head, if it is quantized."""
+        return next((linear for linear in self.quantized if linear.role is Role.LM_HEAD), None)
+
+    @cached_property
+    def wanted_sites(self) -> list[Site]:
+        """The sites that feed a module whose algorithm smooths."""
+        smoothed = {name for name, treatment in self.treatments.items() if treatment.algorithm.smoothing}
+        sites = sites_of(self.source) if smoothed else ()
+        return [site for site in sites if any(consumer.name in smoothed for consumer in site.consumers)]
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """Those that are smoothed. Experts that stay unquantized are copied whole, so they cannot take a factor."""
+        plain = {item.name for item in self.source.candidates if item.expert is not None} - self.methods.keys()
+        return [site for site in self.wanted_sites if not any(consumer.name in plain for consumer in site.consumers)]
+
+    @cached_property
+    def rewritten(self) -> list[str]:
+        """The source's tensors that stay unquantized but take a smoothing factor, such as norms and routers."""
+        return [f"{module}.weight" for module in rescalings_of(self.sites) if module not in self.methods]
+
+    @cached_property
+    def added(self) -> list[str]:
+        """The tensors that the source lacks, named as it would name them: the scales of the KV cache."""
+        return cache_scale_names(self.source) if self.assignment.kv_cache else []
 
     @cached_property
     def lent_roles(self) -> tuple[Role, ...]:
@@ -62,7 +95,7 @@ class Contents:
     @cached_property
     def carried(self) -> dict[str, Carried]:
         """The tensors that are copied, by their saved names."""
-        replaced = {linear.tensor for linear in self.quantized}
+        replaced = {linear.tensor for linear in self.quantized} - {self.source.embeddings} | set(self.rewritten)
         carried = {
             self.naming.rename(name, role): Carried(self.source.files.tensors[name], role, lent=False)
             for name, role in self.source.roles.items()
@@ -107,6 +140,9 @@ class Contents:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The checkpoint's config.json, before `quantization_config` is added."""
+        return untied(self._source_config()) if self.head and self.source.ties_head else self._source_config()
+
+    def _source_config(self) -> dict[str, Any]:
         files, family = self.source.files, self.source.family
         inherited = {key: files.config[key] for key in _INHERITED_KEYS if key in files.config}
         if self.naming.namespace is Namespace.TEXT:
@@ -119,6 +155,22 @@ class Contents:
         outer = self.wrapper.files.config if self.wrapper else {"vision_config": _placeholder_tower(text_config)}
         identity = {"architectures": [family.wrapper.architecture], "model_type": family.wrapper.model_type}
         return outer | inherited | identity | {"text_config": text_config}
+
+
+def cache_scale_names(source: Anatomy) -> list[str]:
+    blocks = {linear.name.rpartition(".")[0] for linear in source.linears}
+    modules = (
+        f"{source.layers_prefix}{layer}.{kind.module}"
+        for layer, kind in enumerate(dimensions_of(source).attention)
+        if kind.keeps_keys
+    )
+    return [f"{module}.{part}" for module in modules if module in blocks for part in kv_cache.PARTS]
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """Loaders would otherwise put the embeddings in the place of a quantized head."""
+    nested = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
+    return config | nested | {"tie_word_embeddings": False}
 
 
 def _placeholder_tower(text_config: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,15 @@
 """The sizes that a config states, under whichever key it states them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from app.core.families.attention import Attention, FullAttention, Heads, stated_count
 from app.core.model.anatomy import Anatomy, Role
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions",
+    "max_sequence_length", "max_seq_length", "seq_len",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,18 @@ def dimensions_of(source: Anatomy) -> Dimensions:
         layers=layers or len({item.layer for item in in_layers}),
         hidden=hidden,
         heads=heads,
-        context_length=stated_count(config, "max_position_embeddings", "n_positions") or None,
+        context_length=_context_length(config),
         layer_types=layer_types,
         attention=tuple(kinds[name] for name in layer_types),
         experts_per_token=stated_count(config, "num_experts_per_tok"),
         vision_heads=stated_count(source.files.config.get("vision_config"), "num_heads", "num_attention_heads"),
     )
+
+
+def _context_length(config: dict[str, Any]) -> int | None:
+    """vLLM takes `model_max_length` where there is one, and otherwise the least of these."""
+    stated = filter(None, (stated_count(config, key) for key in _CONTEXT_KEYS))
+    return stated_count(config, "model_max_length") or min(stated, default=None)
 
 
 def _layer_types(source: Anatomy) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ def activation_copies(assignment: Assignment) -> int:
 
     Each layer's inputs always are. Hessians add the attention's outputs, and QEP keeps both for the original too.
     """
+    if not assignment.needs_calibration:
+        return 0
     algorithms = [treatment.algorithm for treatment in assignment.treatments]
     if any(algorithm.qep_alpha for algorithm in algorithms):
         return 4
@@ -24,8 +26,10 @@ def working_set(contents: Contents) -> int:
     source = contents.source
     tensors = source.files.tensors
     embeddings = sum(tensors[name].nbytes for name in source.tensors_of(Role.EMBEDDINGS))
-    total = embeddings + 2 * largest_layer_bytes(source)
-    if solved := [item for item in contents.quantized if contents.treatments[item.name].algorithm.needs_hessian]:
+    # The head is far larger than any matrix of a layer, and rounding it takes two float32 copies.
+    rounding = 8 * max((item.elements for item in contents.quantized if item.role is Role.LM_HEAD), default=0)
+    total = embeddings + 2 * largest_layer_bytes(source) + rounding
+    if solved := [item for item in contents.quantized if contents.treatments[item.name].algorithm.learns_from_data]:
         hessians: Counter[int | None] = Counter()
         for linear in solved:
             hessians[linear.layer] += 4 * linear.columns**2

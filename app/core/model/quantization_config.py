@@ -12,6 +12,8 @@ from app import __version__
 from app.core.model.anatomy import Linear, Role, outside_decoder
 from app.core.model.contents import Contents
 from app.core.model.files import CONFIG_FILE
+from app.core.model.smoothing import FACTORS_FILE
+from app.core.schemes import kv_cache
 
 QUANTIZE_CONFIG_FILE = "quantize_config.json"
 
@@ -46,17 +48,28 @@ def _gptq_container(contents: Contents) -> dict[str, Any]:
 
 
 def _compressed_tensors(contents: Contents) -> dict[str, Any]:
-    [group], [scheme] = contents.assignment.groups, contents.assignment.schemes
-    plain = contents.plain_linears
+    assignment, plain = contents.assignment, contents.plain_linears
     # Runtimes rename the inside of a vision tower freely, so its root is ignored as a whole.
     roots = [f"re:{pattern}" for pattern in _root_patterns(plain)]
+    ignored = [*(name for name in plain if not outside_decoder(name)), *([] if contents.head else ["lm_head"])]
+    uniform = len(assignment.groups) == 1 and not contents.head
+    groups, notes = {}, {}
+    for index, group in enumerate(assignment.groups):
+        scheme = group.method.treatment().scheme
+        targets = ["Linear"] if uniform else _targets(contents, contents.modules_of(group.method))
+        groups[f"group_{index}"] = {"targets": targets, "format": scheme.format, **scheme.config_group()}
+        notes[f"group_{index}"] = group.method.notes()
+    # An audit takes notes at the top for integers only, since that is how other quantizers mean theirs.
+    at_top = uniform and (assignment.schemes[0].integer or not notes["group_0"])
+    smoothing = {"smoothing": FACTORS_FILE} if contents.sites else {}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": scheme.format,
-        "config_groups": {"group_0": {"targets": ["Linear"], "format": scheme.format, **scheme.config_group()}},
-        "ignore": [*dict.fromkeys([*(name for name in plain if not outside_decoder(name)), "lm_head"]), *roots],
-        "meta": _QUANTIZER | group.method.notes(),
+        "format": assignment.format,
+        "config_groups": groups,
+        "ignore": [*dict.fromkeys(ignored), *roots],
+        **({"kv_cache_scheme": kv_cache.CONFIG} if assignment.kv_cache else {}),
+        "meta": _QUANTIZER | (notes["group_0"] if at_top else {"groups": notes}) | smoothing,
     }
 
 
@@ -64,19 +77,36 @@ _WRITERS = {"gptq": _gptq_container, "compressed-tensors": _compressed_tensors}
 
 
 def gptq_exclusions(contents: Contents) -> dict[str, dict[str, Any]]:
-    """`dynamic` rules for the plain projections. Each matches any prefix, and vLLM's fused name as well."""
+    """`dynamic` rules for the plain projections."""
     plain = contents.plain_linears
-    quantized_paths = {_path_pattern(linear) for linear in contents.quantized}
+    in_decoder = [linear for name, linear in plain.items() if not outside_decoder(name)]
+    patterns = _layer_patterns(contents, in_decoder, others=contents.quantized)
+    return {f"-:{pattern}": {} for pattern in (*patterns, *_root_patterns(plain))}
+
+
+def _targets(contents: Contents, modules: list[Linear]) -> list[str]:
+    names = {linear.name for linear in modules}
+    patterns = _layer_patterns(contents, modules, [item for item in contents.source.linears if item.name not in names])
+    heads = [rf"(.*\.)?{linear.projection}$" for linear in modules if linear.role is Role.LM_HEAD]
+    return [f"re:{pattern}" for pattern in (*patterns, *heads)]
+
+
+def _layer_patterns(contents: Contents, modules: list[Linear], others: list[Linear]) -> list[str]:
+    """Patterns for the modules in decoder layers, and for none of `others`.
+
+    Each matches any prefix and vLLM's fused name as well, because vLLM's versions differ in which name they look up.
+    """
+    shared = {_path_pattern(linear) for linear in others}
     layers: defaultdict[str, set[int]] = defaultdict(set)
-    for name, linear in plain.items():
-        if linear.layer is not None and not outside_decoder(name):
+    for linear in modules:
+        if linear.layer is not None:
             layers[_path_pattern(linear)].add(linear.layer)
     stack = re.escape(contents.source.layers_prefix.split(".")[-2])
     patterns = []
     for path, numbers in layers.items():
-        which = f"({'|'.join(map(str, sorted(numbers)))})" if path in quantized_paths else r"\d+"
+        which = f"({'|'.join(map(str, sorted(numbers)))})" if path in shared else r"\d+"
         patterns.append(rf".*\b{stack}\.{which}\.{path}$")
-    return {f"-:{pattern}": {} for pattern in (*patterns, *_root_patterns(plain))}
+    return patterns
 
 
 def _path_pattern(linear: Linear) -> str:

@@ -10,17 +10,33 @@ from app.core.schemes import Situation
 from app.core.spec import Spec
 
 
+def situation_of(spec: Spec, family: Family, backend: Backend) -> Situation:
+    way = "Use backend: auto."
+    if "stream" not in family.backends:
+        way = f"The stream backend cannot calibrate the {family.name} family, so use gptq, nvfp4 or fp8 as they come."
+    return Situation(backend, shares_config=bool(spec.rules or spec.kv_cache), way_to_stream=way)
+
+
 def backend_obstacles(spec: Spec, family: Family, backend: Backend) -> Iterator[Problem]:
     def obstacle(field: str, message: str, hint: str, code: str = "backend_mismatch") -> Problem:
         return Problem(code=code, message=message, hint=hint, field=field)
 
-    if backend not in family.backends:
+    situation = situation_of(spec, family, backend)
+    runs_model = backend != "stream" or spec.needs_calibration
+    if runs_model and backend not in family.backends:
         yield obstacle("backend", f"{backend} does not support the {family.name} family.", "Use backend: auto.")
     if spec.gpus > 1 and backend != "gptqmodel":
         message = f"{backend} works on one GPU, so the others would stand idle."
         yield obstacle("gpus", message, "Set gpus to 1. Only GPTQ through gptqmodel uses several.", "gpus_unused")
-    if spec.trust_remote_code and backend == "stream":
+    if spec.trust_remote_code and backend == "stream" and runs_model:
         message = "The stream backend runs transformers' own layers, never a model's code."
         yield obstacle("trust_remote_code", message, "Remove trust_remote_code, or use backend: auto.")
-    for problem in spec.method.obstacles(Situation(backend)):
-        yield within("method", problem) if problem.field else problem.model_copy(update={"field": "backend"})
+    for field in ("rules", "kv_cache"):
+        if getattr(spec, field) and backend != "stream":
+            yield obstacle(
+                field, f"Only the stream backend takes `{field}`, and {backend} cannot.", situation.way_to_stream
+            )
+    for field, method in spec.methods.items():
+        for problem in method.obstacles(situation):
+            at_fault = field if spec.backend == "auto" else "backend"
+            yield within(field, problem) if problem.field else problem.model_copy(update={"field": at_fault})

@@ -10,7 +10,7 @@ _IGNORED = "ignored"
 _REASONS: dict[str, str] = {
     _IGNORED: "Matched by modules.ignore.",
     Role.ATTENTION: "The mlp_only preset leaves attention alone.",
-    Role.LM_HEAD: "Its errors go straight into the logits.",
+    Role.LM_HEAD: "Its errors go straight into the logits. A rule can quantize it.",
     Role.EMBEDDINGS: "A look-up table, not a matrix product.",
     Role.NORMS: "Tiny, and they scale everything after them.",
     Role.ROUTERS: "A small error sends a token to another expert.",
@@ -31,7 +31,7 @@ def plan_modules(draft: Draft) -> ModulePlan:
         members[True, linear.role].append((linear.name, linear.elements))
     for linear in selection.ignored:
         members[False, _IGNORED].append((linear.name, linear.elements))
-    selected = {linear.tensor for linear in (*selection.quantized, *selection.ignored)}
+    selected = {linear.tensor for linear in (*selection.quantized, *selection.ignored)} - {source.embeddings}
     for name, role in source.roles.items():
         if name not in selected:
             members[False, role].append((name.removesuffix(".weight"), source.files.tensors[name].elements))
@@ -50,6 +50,7 @@ def plan_modules(draft: Draft) -> ModulePlan:
     groups.sort(key=lambda group: (not group.quantized, -group.parameters))
     covered = sum(linear.elements for linear in selection.quantized)
     saved = covered + sum(item.tensor.elements for item in draft.contents.carried.values())
+    saved += sum(source.files.tensors[name].elements for name in draft.contents.rewritten)
     return ModulePlan(
         quantized=len(selection.quantized), parameter_share=round(covered / max(saved, 1), 4), groups=groups
     )

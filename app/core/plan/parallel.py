@@ -1,80 +1,107 @@
-"""Tensor-parallel sizes that vLLM can load, and the GPUs that the result needs."""
+"""The tensor-parallel sizes at which vLLM can load a checkpoint."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from app.core.families.attention import CacheLoad
-from app.core.model.anatomy import QUANTIZABLE_ROLES, Role
-from app.core.model.dimensions import Dimensions
+from app.core.model.anatomy import QUANTIZABLE_ROLES, Linear, Role
 from app.core.plan.draft import Draft
-from app.core.plan.sizes import GIB
-from app.core.plan.types import CardFit, Serving
+from app.core.plan.versions import is_older
+from app.core.schemes import Method, Scheme
 
 _LARGEST_SIZE = 64
-_COMMON_GPUS_GIB = (12, 16, 24, 32, 48, 80, 141)
-_MEMORY_SHARE = 0.9  # vLLM's usual `--gpu-memory-utilization`.
-_ENGINE_BYTES = 3 * GIB // 2  # Context, activations and CUDA graphs, on each GPU.
+
+
+@dataclass(frozen=True, order=True)
+class _Rule:
+    """Each GPU's share of this width must be a whole multiple."""
+
+    projection: str
+    width: int
+    multiple: int
+    by_key_value_heads: bool
+    lifted_in_vllm: str = ""  # From this version on, the kernels pad the share instead.
 
 
 class Splitter:
     """Says why a tensor-parallel size cannot be used."""
 
     def __init__(self, draft: Draft) -> None:
-        self._dimensions = draft.dimensions
+        self._draft = draft
         self._vision_heads = draft.dimensions.vision_heads if draft.contents.has_vision else 0
-        self._widths: set[tuple[str, int, int, bool]] = set()
-        for linear in draft.source.linears:
-            if linear.role not in QUANTIZABLE_ROLES or linear.in_vllm.split == "replicated":
-                continue
-            by_input = linear.in_vllm.split == "row"
-            width, multiple = linear.columns if by_input else linear.rows, 1
-            if treatment := draft.contents.treatments.get(linear.name):
-                tile = treatment.scheme.kernel_tile(linear.role is Role.EXPERTS)
-                # A split must keep the alignment that the whole layer has. One that has none needs no tiles.
-                multiple = math.gcd(width, tile.columns if by_input else tile.rows)
-                if by_input:
-                    multiple = math.lcm(multiple, treatment.scheme.group_size or 1)
-            self._widths.add((linear.projection, width, multiple, linear.in_vllm.by_key_value_heads))
+        rules = _rules(draft.source.candidates, None)
+        for share in draft.shares:
+            rules |= _rules(share.modules, share.method.treatment().scheme)
+        self._rules = sorted(rules)
 
     def obstacle(self, size: int) -> str | None:
         if size == 1:
             return None
-        for kind in dict.fromkeys(self._dimensions.attention):
+        for kind in dict.fromkeys(self._draft.dimensions.attention):
             if obstacle := kind.split_obstacle(size):
                 return obstacle
         if self._vision_heads % size:
             return f"{self._vision_heads} vision heads do not divide by {size}"
-        for projection, width, multiple, by_heads in sorted(self._widths):
-            ranks = min(size, self._dimensions.heads.key_value) if by_heads else size
-            if width % (ranks * multiple):
-                return f"each GPU's {width / ranks:g} of {projection}'s width {width} is not a multiple of {multiple}"
+        for rule in self._broken(self._in_force(self._rules), size):
+            share = rule.width / self._ranks(rule, size)
+            until = f", which vLLM needs before {rule.lifted_in_vllm}" if rule.lifted_in_vllm else ""
+            return (
+                f"each GPU's {share:g} of {rule.projection}'s width {rule.width} "
+                f"is not a multiple of {rule.multiple}{until}"
+            )
         return None
 
     def valid_sizes(self) -> list[int]:
         return [size for size in range(1, _LARGEST_SIZE + 1) if self.obstacle(size) is None]
 
+    def padding_versions(self, size: int) -> set[str]:
+        """The versions of vLLM whose padding a valid size relies on."""
+        return set() if self.obstacle(size) else {rule.lifted_in_vllm for rule in self._broken(self._rules, size)}
 
-def plan_serving(draft: Draft, weight_bytes: int, sizes: list[int]) -> Serving:
-    serve = draft.spec.serve
-    asked, share = serve.gpu_memory_gib, serve.memory_share or _MEMORY_SHARE
+    def changes_that_allow(self, size: int) -> dict[str, object]:
+        """Values for the methods' fields, such as a smaller group size, with which the size would be valid."""
+        splits_heads = not any(kind.split_obstacle(size) for kind in self._draft.dimensions.attention)
+        if not splits_heads or self._vision_heads % size:
+            return {}
+        changes: dict[str, object] = {}
+        for share in self._draft.shares:
+            if self._allows(share.method, share.modules, size):
+                continue
+            for name, value in share.method.finer_variants():
+                if self._allows(share.method.model_copy(update={name: value}), share.modules, size):
+                    changes[f"{share.field}.{name}"] = value
+                    break
+            else:
+                return {}
+        return changes
 
-    def needed(size: int) -> int:
-        if serve.kv_cache_memory_bytes:  # Then vLLM does not size anything by the share.
-            return weight_bytes // size + serve.kv_cache_memory_bytes + _ENGINE_BYTES
-        return bytes_per_gpu(draft, weight_bytes, size, share)
+    def _allows(self, method: Method, modules: list[Linear], size: int) -> bool:
+        return not any(self._broken(self._in_force(_rules(modules, method.treatment().scheme)), size))
 
-    fits = []
-    for memory in sorted({*_COMMON_GPUS_GIB, *([asked] if asked else [])}):
-        enough = (size for size in sizes if needed(size) <= memory * GIB)
-        fits.append(CardFit(memory_gib=memory, cards=next(enough, None)))
-    cache = kv_cache_bytes(draft.dimensions, draft.max_model_len, 1)
-    return Serving(max_model_len=draft.max_model_len, kv_cache_bytes=cache, cards=fits)
+    def _in_force(self, rules: Iterable[_Rule]) -> Iterator[_Rule]:
+        """With no target, the newest vLLM is meant, and the plan's lowest version then allows for the padding."""
+        target = self._draft.target_vllm
+        return (rule for rule in rules if not rule.lifted_in_vllm or (target and is_older(target, rule.lifted_in_vllm)))
 
+    def _broken(self, rules: Iterable[_Rule], size: int) -> Iterator[_Rule]:
+        return (rule for rule in rules if size > 1 and rule.width % (self._ranks(rule, size) * rule.multiple))
 
-def bytes_per_gpu(draft: Draft, weight_bytes: int, size: int, share: float = _MEMORY_SHARE) -> int:
-    """The GPU that one rank needs for the weights and one sequence of full length."""
-    used = weight_bytes // size + kv_cache_bytes(draft.dimensions, draft.max_model_len, size) + _ENGINE_BYTES
-    return int(used / share)
+    def _ranks(self, rule: _Rule, size: int) -> int:
+        return min(size, self._draft.dimensions.heads.key_value) if rule.by_key_value_heads else size
 
 
-def kv_cache_bytes(shape: Dimensions, tokens: int, size: int) -> int:
-    return sum(kind.cache_bytes(CacheLoad(tokens, size)) for kind in shape.attention)
+def _rules(linears: list[Linear], scheme: Scheme | None) -> set[_Rule]:
+    # Thousands of experts have the same few shapes.
+    distinct = {(item.projection, item.rows, item.columns, item.role): item for item in linears}
+    rules = set()
+    for linear in distinct.values():
+        if linear.role not in QUANTIZABLE_ROLES or linear.in_vllm.split == "replicated":
+            continue
+        side, experts = "columns" if linear.in_vllm.split == "row" else "rows", linear.role is Role.EXPERTS
+        name, width, by_heads = linear.projection, getattr(linear, side), linear.in_vllm.by_key_value_heads
+        rules.add(_Rule(name, width, getattr(scheme.split_multiples(experts), side) if scheme else 1, by_heads))
+        if scheme:
+            # A split must keep the alignment that the whole layer has. One that has none needs no tiles.
+            tile = math.gcd(width, getattr(scheme.kernel_tile(experts), side))
+            rules.add(_Rule(name, width, tile, by_heads, scheme.support(experts).pads_since_vllm or ""))
+    return rules

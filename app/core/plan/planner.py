@@ -10,13 +10,16 @@ from app.core.model.located import LocatedModel, ModelRef
 from app.core.plan import sizes
 from app.core.plan.draft import Draft, draft_plan
 from app.core.plan.findings import Findings
-from app.core.plan.format_checks import check_save_format, check_serving
+from app.core.plan.fit import least_serving_bytes, plan_serving
+from app.core.plan.format_checks import check_save_format
 from app.core.plan.groups import plan_modules
-from app.core.plan.parallel import Splitter, bytes_per_gpu, plan_serving
+from app.core.plan.parallel import Splitter
 from app.core.plan.proof_checks import serving_problems
 from app.core.plan.recipe_checks import check_recipe, check_template
 from app.core.plan.resources import check_versions, check_workers
+from app.core.plan.serve_checks import check_serving
 from app.core.plan.source_checks import check_source, quantization_of
+from app.core.plan.support import check_support, lowest_vllm, plan_schemes
 from app.core.plan.types import Output, Plan, SourceModel
 from app.core.spec import Spec
 
@@ -47,13 +50,14 @@ def make_plan(
     plan = Plan(
         source=_describe_source(draft, source.ref),
         wrapper=wrapper.ref if wrapper else None,
-        method=draft.method,
+        method=draft.shares[0].method,
         assignment=draft.contents.assignment,
         backend=draft.backend,
         save_format=draft.save_format,
-        output=_describe_output(draft),
+        output=_describe_output(draft, lowest_vllm(draft, splitter)),
         modules=plan_modules(draft),
-        estimate=sizes.estimate(draft, downloaded, bytes_per_gpu(draft, weight_bytes, 1)),
+        schemes=plan_schemes(draft),
+        estimate=sizes.estimate(draft, downloaded, least_serving_bytes(draft, weight_bytes)),
         tensor_parallel_sizes=parallel_sizes,
         serving=serving,
         target_vllm=draft.target_vllm,
@@ -64,6 +68,7 @@ def make_plan(
     check_recipe(draft, calibration_tokens, findings)
     check_template(spec, source.chat_template, calibration_has_chats, findings)
     check_save_format(draft, findings)
+    check_support(draft, splitter, findings)
     check_serving(draft, splitter, serving, findings)
     findings.problems += serving_problems(spec, plan)
     check_workers(spec, plan, workers, findings)
@@ -93,10 +98,10 @@ def _describe_source(draft: Draft, ref: ModelRef) -> SourceModel:
     )
 
 
-def _describe_output(draft: Draft) -> Output:
+def _describe_output(draft: Draft, min_vllm: str | None) -> Output:
     contents = draft.contents
     prefixes = set()
-    for name in contents.carried:
+    for name in (*contents.carried, *["lm_head"] * bool(contents.head)):
         first, second, *_ = [*name.split("."), ""]
         prefixes.add(f"{first}.{second}.*" if first == "model" else f"{first}.*")
     return Output(
@@ -106,7 +111,7 @@ def _describe_output(draft: Draft) -> Output:
         prefixes=sorted(prefixes),
         has_vision=contents.has_vision,
         language_model_only="vision_config" in contents.config and not contents.has_vision,
-        min_vllm=draft.min_vllm,
+        min_vllm=min_vllm,
     )
 
 

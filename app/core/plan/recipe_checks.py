@@ -6,8 +6,9 @@ from collections import defaultdict
 from app.core.datasets.options import least_dataset_tokens, no_chat_template
 from app.core.model.anatomy import Linear, Role
 from app.core.plan.backends import backend_obstacles
-from app.core.plan.draft import Draft, situation_of
+from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings, within
+from app.core.plan.shares import Share
 from app.core.schemes import Method
 from app.core.spec import Spec
 from app.core.text import some_of
@@ -15,73 +16,97 @@ from app.core.text import some_of
 
 def check_recipe(draft: Draft, calibration_tokens: int | None, findings: Findings) -> None:
     findings.problems += draft.selection.problems
-    _check_method(draft, findings)
-    _check_selection(draft, findings)
-    _check_widths(draft, findings)
+    findings.problems += backend_obstacles(draft.spec, draft.source.family, draft.backend)
+    _check_coverage(draft, findings)
+    _check_fused_layers(draft, findings)
+    for share in draft.shares:
+        findings.warnings += [within(share.field, caution) for caution in share.asked.cautions(share.situation)]
+        _check_widths(share, findings)
     _check_calibration(draft, calibration_tokens, findings)
 
 
-def _check_method(draft: Draft, findings: Findings) -> None:
-    findings.problems += backend_obstacles(draft.spec, draft.source.family, draft.backend)
-    cautions = draft.spec.method.cautions(situation_of(draft.backend, draft.quantized))
-    findings.warnings += [within("method", caution) for caution in cautions]
-
-
-def _check_selection(draft: Draft, findings: Findings) -> None:
+def _check_coverage(draft: Draft, findings: Findings) -> None:
     if not draft.quantized:
-        hint = (
-            "Loosen modules.ignore."
-            if draft.selection.ignored
-            else "Choose a model with attention and MLP projections."
-        )
+        ignored = draft.selection.ignored
+        hint = "Loosen modules.ignore." if ignored else "Choose a model with attention and MLP projections."
         findings.refuse("nothing_to_quantize", "modules", "No module would be quantized.", hint)
-    quantized: defaultdict[str, list[Linear]] = defaultdict(list)
-    for linear in draft.selection.quantized:
-        quantized[linear.fused_name].append(linear)
-    split = {linear.fused_name: linear for linear in draft.selection.ignored if linear.fused_name in quantized}
-    if split:
-        fused, left_out = next(iter(split.items()))
+    elif not draft.shares[0].modules:
+        message = f"The rules take every module, so none is left for {draft.shares[0].method.title}."
+        findings.warn("method_unused", "method", message, "Move one rule's method into `method`.")
+    if skipped := len(draft.contents.wanted_sites) - len(draft.contents.sites):
+        message = f"{skipped} norms also feed experts that stay unquantized, so their outputs are not smoothed."
+        findings.warn("smoothing_skipped", "modules.ignore", message, "Quantize those experts too.")
+
+
+def _check_fused_layers(draft: Draft, findings: Findings) -> None:
+    """vLLM gives all members of a fused layer the scheme of the first, and says nothing."""
+    selection = draft.selection
+    share_of = {linear.name: share for share in draft.shares for linear in share.modules}
+    layers: defaultdict[str, dict[str | None, Linear]] = defaultdict(dict)
+    for linear in draft.source.candidates:
+        share = share_of.get(linear.name)
+        layers[linear.fused_name].setdefault(share.field if share else None, linear)
+    ignored = {linear.name for linear in selection.ignored}
+    split = {name: members for name, members in layers.items() if len(members) > 1}
+    by_ignore = {name: members for name, members in split.items() if None in members and members[None].name in ignored}
+    groups = "q/k/v, gate/up, qkv/z, or all the experts of a layer"
+    if by_ignore:
+        members = next(iter(by_ignore.values()))
+        kept = next(linear for field, linear in members.items() if field)
         findings.refuse(
             "partly_quantized_fused_layer",
             "modules.ignore",
-            f"vLLM loads {some_of(split, 2)} as one layer each, in one precision, but {left_out.name} is ignored and "
-            f"{quantized[fused][0].name} is not.",
-            "Ignore all of the group or none: q/k/v, gate/up, qkv/z, or all the experts of a layer.",
+            f"vLLM loads {some_of(by_ignore, 2)} as one layer each, in one precision, but {members[None].name} is "
+            f"ignored and {kept.name} is not.",
+            f"Ignore all of the group or none: {groups}.",
         )
-
-
-def _check_widths(draft: Draft, findings: Findings) -> None:
-    method, modules = draft.method, draft.quantized
-    scheme = method.treatment().scheme
-    if uneven := _uneven(method, modules, "columns"):
-        variants = ((name, value) for name, value in method.finer_variants())
-        fix = next(
-            (item for item in variants if not _uneven(method.model_copy(update=dict([item])), modules, "columns")), None
-        )
+    if by_rule := {name: members for name, members in split.items() if name not in by_ignore}:
+        first, second, *_ = next(iter(by_rule.values())).values()
+        rule = max(selection.rule_of.get(linear.name, 0) for linear in (first, second))
+        gets = [share_of[item.name].method.label if item.name in share_of else "no method" for item in (first, second)]
         findings.refuse(
-            "group_size_mismatch",
-            "method.group_size",
-            f"Group size {scheme.group_size} does not divide the input width "
-            f"{some_of(sorted({item.columns for item in uneven}))} "
-            f"of {len(uneven)} modules ({_projections(uneven)}), so vLLM could not load them.",
-            f"Set method.{fix[0]} to {fix[1]}." if fix else f"Add {_projections(uneven)} to modules.ignore.",
+            "rule_splits_fused_layer",
+            f"rules.{rule}.match",
+            f"vLLM loads {some_of(by_rule, 2)} as one layer each, in one scheme, but {first.name} gets {gets[0]} and "
+            f"{second.name} gets {gets[1]}.",
+            f"Match all of the group or none: {groups}.",
         )
-    if narrow := _uneven(method, modules, "rows"):
-        multiple = scheme.multiples(narrow[0].role is Role.EXPERTS).rows
-        message = f"{narrow[0].name} has {narrow[0].rows} outputs; {method.title} packs them in {multiple}s."
-        findings.refuse("output_width_mismatch", "modules", message, f"Add {_projections(narrow)} to modules.ignore.")
 
 
-def _uneven(method: Method, modules: list[Linear], side: str) -> list[Linear]:
+def _check_widths(share: Share, findings: Findings) -> None:
+    variants = {change: share.method.model_copy(update=dict([change])) for change in share.method.finer_variants()}
+    for code, side, word in (("group_size_mismatch", "columns", "input"), ("output_width_mismatch", "rows", "output")):
+        if not (uneven := _uneven(share.method, share.modules, side)):
+            continue
+        modules = [linear for linear, _ in uneven]
+        fix = next((change for change, variant in variants.items() if not _uneven(variant, share.modules, side)), None)
+        findings.refuse(
+            code,
+            f"{share.field}.{fix[0]}" if fix else "modules",
+            f"{share.method.label} needs {word} widths that divide by {uneven[0][1]}, and {len(modules)} modules "
+            f"({_projections(modules)}) have {some_of(sorted({getattr(item, side) for item in modules}))}, "
+            "so vLLM could not load them.",
+            f"Set {share.field}.{fix[0]} to {fix[1]}." if fix else f"Add {_projections(modules)} to modules.ignore.",
+        )
+
+
+def _uneven(method: Method, modules: list[Linear], side: str) -> list[tuple[Linear, int]]:
+    """The modules whose `rows` or `columns` the method's scheme cannot take, each with the multiple that it needs."""
     scheme = method.treatment().scheme
-    return [
-        item for item in modules if getattr(item, side) % getattr(scheme.multiples(item.role is Role.EXPERTS), side)
-    ]
+    multiples = {experts: getattr(scheme.multiples(experts), side) for experts in (False, True)}
+    needs = ((linear, multiples[linear.role is Role.EXPERTS]) for linear in modules)
+    return [(linear, multiple) for linear, multiple in needs if getattr(linear, side) % multiple]
 
 
 def _check_calibration(draft: Draft, available: int | None, findings: Findings) -> None:
     spec, context = draft.spec, draft.dimensions.context_length
     calibration = spec.calibration
+    if not draft.contents.assignment.needs_calibration:
+        unused = {"samples", "max_length", "seed"} | (set() if spec.verify else {"dataset"})
+        if given := sorted(calibration.model_dump(exclude_defaults=True).keys() & unused):
+            message = f"This build needs no calibration data, so calibration's {some_of(given, 4)} will not be used."
+            findings.warn("calibration_unused", "calibration", message, "Remove the unused fields.")
+        return
     if context and calibration.max_length > context:
         message = f"Samples of {calibration.max_length:,} tokens exceed the model's context of {context:,}."
         findings.refuse("context_exceeded", "calibration.max_length", message, f"Set it to {context} or less.")

@@ -1,12 +1,13 @@
 """Hold a plan against workers. The planner and the scheduler ask the same question."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from app.core.hardware import Stage, WorkerFacts
-from app.core.plan.draft import is_older, oldest_version
 from app.core.plan.findings import Findings
 from app.core.plan.proof_checks import gpus_for_verify
 from app.core.plan.types import Plan
+from app.core.plan.versions import is_older, oldest_version
 from app.core.spec import Spec
 from app.core.text import format_bytes
 
@@ -60,14 +61,28 @@ def check_versions(written_by: object, workers: Sequence[WorkerFacts], findings:
 
 def _missing_tool(spec: Spec, plan: Plan, worker: WorkerFacts) -> str | None:
     if worker.pool is Stage.QUANTIZE:
-        package = "gptqmodel" if plan.backend == "gptqmodel" else "llmcompressor"  # Stream uses its solver.
+        package = "gptqmodel" if plan.backend == "gptqmodel" else "llmcompressor"  # The stream backend uses it too.
         return None if package in worker.versions else f"needs {package}, and the worker has none"
-    if plan.output and (vllm := worker.versions.get("vllm")) and is_older(vllm, plan.output.min_vllm):
-        return f"needs vLLM {plan.output.min_vllm} or later, and the worker has {vllm}"
+    if lacking := _cannot_serve(plan, worker):
+        return lacking
     if spec.evaluate and not worker.sandbox:
         return "needs a sandbox (bubblewrap) for `evaluate`, and the worker has none"
     if spec.evaluate and "vllm" not in worker.versions:
         return "needs vLLM for `evaluate`, and the worker has none"
     if spec.publish and not worker.can_publish:
         return "needs QUANTKILN_PUBLISH_TOKEN for `publish`, and the worker has none"
+    return None
+
+
+def _cannot_serve(plan: Plan, worker: WorkerFacts) -> str | None:
+    if not (vllm := worker.versions.get("vllm")):
+        return None  # The checkpoint is then decoded and checked in transformers, which takes any scheme.
+    floors = [plan.output.min_vllm if plan.output else None, *(scheme.min_vllm for scheme in plan.schemes)]
+    for lowest in filter(None, floors):
+        if is_older(vllm, lowest):
+            return f"needs vLLM {lowest} or later, and the worker has {vllm}"
+    for scheme, gpu in product(plan.schemes, worker.gpus):
+        if gpu.capability and not scheme.runs_on(gpu.capability):
+            generations = ", ".join([*scheme.weights_only_on, *scheme.native_on])
+            return f"needs a GPU that runs {scheme.label} ({generations}), and the worker has {gpu.name}"
     return None

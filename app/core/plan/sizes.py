@@ -11,7 +11,14 @@ _CUDA_CONTEXT = GIB
 
 def output_bytes(draft: Draft) -> int:
     """The bytes of the checkpoint's tensors, without headers or side files, as `metadata.total_size` counts them."""
-    return packed_bytes(draft) + sum(item.tensor.nbytes for item in draft.contents.carried.values())
+    contents, tensors = draft.contents, draft.source.files.tensors
+    copied = sum(item.tensor.nbytes for item in contents.carried.values())
+    return (
+        packed_bytes(draft)
+        + copied
+        + sum(tensors[name].nbytes for name in contents.rewritten)
+        + 4 * len(contents.added)
+    )
 
 
 def packed_bytes(draft: Draft) -> int:
@@ -25,7 +32,8 @@ def packed_bytes(draft: Draft) -> int:
 def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     calibration, source = draft.spec.calibration, draft.source
     one_copy = 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden
-    activations = max(memory.activation_copies(draft.contents.assignment), 2) * one_copy
+    copies = memory.activation_copies(draft.contents.assignment)
+    activations = max(copies, 2) * one_copy if copies else 0
     output, packed = output_bytes(draft), packed_bytes(draft)
     # llm-compressor holds the whole model; the others read layers as they reach them.
     resident = source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * memory.largest_layer_bytes(source)
@@ -33,7 +41,7 @@ def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     scratch = output + packed if draft.backend == "gptqmodel" else packed
     if draft.backend != "stream" and source.needs_unfusing:
         scratch += source.files.tensor_bytes
-    one_sample = memory.activation_bytes_per_token(source, draft.dimensions) * calibration.max_length
+    one_sample = memory.activation_bytes_per_token(source, draft.dimensions) * calibration.max_length * bool(copies)
     return Estimate(
         output_bytes=output,
         vram_bytes=_CUDA_CONTEXT + memory.working_set(draft.contents) + one_sample,

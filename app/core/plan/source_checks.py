@@ -62,7 +62,10 @@ def _check_family(draft: Draft, findings: Findings) -> None:
         return
     if draft.source.family.known:
         return
-    message = f"`{files.model_type}` is not a known family, so generic rules choose the modules."
+    message = (
+        f"`{files.model_type}` is not a known family, so generic rules choose the modules, "
+        "and the lowest vLLM that loads it is not known."
+    )
     hint = "Read the plan's module groups. The audit and the verification still gate the result."
     if "auto_map" in files.config and not draft.spec.trust_remote_code:
         hint += " If transformers lacks this architecture, the model needs trust_remote_code."

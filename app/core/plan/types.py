@@ -1,5 +1,6 @@
 """The plan, as the API shows it and as steps read it."""
 
+import math
 from typing import Any
 
 from pydantic import model_validator
@@ -54,7 +55,30 @@ class Output(Record):
     has_vision: bool
     language_model_only: bool
     """The config is composite but there are no vision weights, so vLLM needs `--language-model-only`."""
+    min_vllm: str | None
+    """The lowest vLLM that loads the checkpoint. Null when the family is not known; `schemes` still have theirs."""
+
+
+class SchemePlan(Record):
+    """One of the checkpoint's schemes, or its KV cache."""
+
+    label: str
+    arithmetic: str | None = None
+    """The bits of weights and activations on a GPU that runs it natively, such as `W8A8`."""
+    modules: int
+    parameters: int = 0
+    bytes: int
     min_vllm: str
+    min_compute_capability: float
+    below_compute_capability: float | None = None
+    """Set when GPUs from this capability on cannot run it."""
+    native_on: list[str]
+    """The generations of NVIDIA GPUs that run it as it is meant, such as `Hopper`."""
+    weights_only_on: list[str]
+    """The generations on which vLLM runs it with 16-bit activations instead."""
+
+    def runs_on(self, capability: float) -> bool:
+        return self.min_compute_capability <= capability < (self.below_compute_capability or math.inf)
 
 
 class Estimate(Record):
@@ -92,6 +116,7 @@ class Plan(Record):
     save_format: SaveFormat | None = None
     output: Output | None = None
     modules: ModulePlan = ModulePlan()
+    schemes: list[SchemePlan] = []
     estimate: Estimate = Estimate()
     tensor_parallel_sizes: list[int] = []
     serving: Serving | None = None

@@ -53,13 +53,16 @@ class Runtime(Record):
     kernel: str | None = None
     """The quantized kernels that the engine chose. Null when its log names none."""
     verified: str
-    """The arithmetic that ran: `W4A16`, `W8A16`, `W4A4`, `W4A4, emulated` or `weights only`."""
+    """The arithmetic that ran: `W4A16`, `W8A8`, `W4A4, emulated`, `weights only` and so on. A checkpoint with several
+    schemes names each, as in `FP8 W8A8 + NVFP4 weights only`."""
     versions: dict[str, str] = {}
     arguments: list[str] = []
     """What followed `vllm` in the tested command."""
     differences: list[Difference] = []
     """The differences between the tested command and the published one."""
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: str | None = None
+    """Set when the engine quantized its KV cache."""
     startup_seconds: float
     notes: list[str] = []
     """Fallbacks taken, and what this run does not prove."""

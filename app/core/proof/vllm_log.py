@@ -1,4 +1,4 @@
-"""What vLLM's log says: the kernels that it chose, and the line that explains a failure. Written for 0.26 to 0.32."""
+"""What vLLM's log says: the kernels that it chose, and the line that explains a failure. It knows 0.26 to 0.35."""
 
 import re
 from collections.abc import Sequence
@@ -6,22 +6,20 @@ from dataclasses import dataclass
 
 from app.core.errors import QuantkilnError
 from app.core.families import FAMILIES
-from app.core.schemes import Method
+from app.core.proof.kernels import Kernel, kernels_in
 
-# vLLM 0.32 gives GPTQ experts biases that default to zero, and then wants them from the checkpoint.
 ONLY_OPTIONAL_WEIGHTS_MISSING = "vllm_tracks_optional_weights"
+EXPERT_INPUT_SCALES_MISSING = "vllm_input_scales_missing"
 PARSER_UNAVAILABLE = "vllm_parser_unavailable"
 
+# vLLM 0.32 and 0.35 give GPTQ experts biases that default to zero, and then want them from the checkpoint.
+# 0.35's Transformers backend also lists a shared expert's tensors a second time, under aliases that nothing loads.
+_OPTIONAL = r"[\w.]+\.w(?:13|2)_bias|[\w.]+\._shared_experts\._layer\.[\w.]+"
+# Both versions want these from a checkpoint whose experts keep 16-bit activations too, and then never use them.
+_EXPERT_INPUT_SCALES = r"[\w.]+\.w(?:13|2)_input_global_scale"
 _DECORATION = re.compile(
     r"\x1b\[[0-9;]*m|^(?:\([\w-]+ pid=\d+\) ?)+|(?:INFO|WARNING|ERROR) [\d-]+ [\d:.]+ \[[^\]]+\] ?"
 )
-_KERNELS = (
-    (re.compile(r"Using (\w+) for (?:\w*GPTQ\w*LinearMethod|CompressedTensorsWNA16|NVFP4 GEMM)"), "{}"),
-    (re.compile(r"Using '(\w+)' (?:NvFp4|WNA16) MoE backend"), "{} experts"),
-    (re.compile(r"Using CompressedTensorsWNA16(Marlin)MoEMethod"), "{} experts"),
-    (re.compile(r"Falling back to (Moe WNA16) kernels"), "{} experts"),
-)
-_FP4_ARITHMETIC = re.compile(r"^(?!.*A16).*(?:cutlass|flashinfer|fbgemm|b12x|emulation)", re.IGNORECASE)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)(?:: .*)?$|^\S.*: error: |^Value error, |^Fatal Python error")
 # What vLLM's outer processes raise once an inner one has failed.
 _ECHO = re.compile(r"See root cause above|EngineDeadError|EngineCore encountered|WorkerProc .*failed|validation error")
@@ -49,10 +47,16 @@ _CAUSES = (
         if family.wrapper
     ),
     _Cause(
-        r"not initialized from checkpoint: \{(?:'[\w.]+\.w(?:13|2)_bias'(?:, )?)+\}",
+        rf"not initialized from checkpoint: \{{(?:'(?:{_OPTIONAL})'(?:, )?)+\}}",
         ONLY_OPTIONAL_WEIGHTS_MISSING,
-        "vLLM's weight tracking takes optional expert biases for missing weights",
+        "vLLM's weight tracking takes optional biases, or aliases, for missing weights",
         "Serve without weight tracking.",
+    ),
+    _Cause(
+        rf"not initialized from checkpoint: \{{(?:'(?:{_OPTIONAL}|{_EXPERT_INPUT_SCALES})'(?:, )?)+\}}",
+        EXPERT_INPUT_SCALES_MISSING,
+        "vLLM found no activation scales for the experts",
+        "Try another backend or a later vLLM.",
     ),
     _Cause(
         r"Following weights were not initialized from checkpoint",
@@ -120,30 +124,23 @@ _CAUSES = (
 
 @dataclass(frozen=True)
 class LogFacts:
-    kernels: list[str]
+    kernels: list[Kernel]
     dtype: str | None
     kv_cache_tokens: int | None
+    kv_cache_dtype: str | None
 
 
 def read_facts(lines: Sequence[str]) -> LogFacts:
     text = "\n".join(lines)
-    kernels = [label.format(name) for pattern, label in _KERNELS for name in pattern.findall(text)]
     dtype = re.search(r"LLM engine .*?\bdtype=torch\.(\w+)", text)
     cache = re.search(r"KV cache size: ([\d,]+) tokens", text)
+    cache_dtype = re.search(r"LLM engine .*?\bkv_cache_dtype=(?!auto)(\w+)", text)
     return LogFacts(
-        list({kernel.lower(): kernel for kernel in kernels}.values()),
+        kernels_in(text),
         dtype[1] if dtype else None,
         int(cache[1].replace(",", "")) if cache else None,
+        cache_dtype[1] if cache_dtype else None,
     )
-
-
-def arithmetic_verified(method: Method, kernels: Sequence[str]) -> str:
-    """FP4 activations count as verified only when every kernel is known to quantize them."""
-    if not (scheme := method.treatment().scheme).quantizes_inputs:
-        return scheme.arithmetic
-    if not kernels or not all(_FP4_ARITHMETIC.search(kernel) for kernel in kernels):
-        return "weights only"
-    return "W4A4, emulated" if any("emulation" in kernel.lower() for kernel in kernels) else "W4A4"
 
 
 def explain_death(lines: Sequence[str], exit_code: int | None) -> QuantkilnError:

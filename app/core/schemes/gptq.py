@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from app.core.errors import Problem
-from app.core.schemes.method import USE_STREAM, Algorithm, Situation, Treatment
+from app.core.schemes.method import Algorithm, Situation, Treatment
 from app.core.schemes.packed_int import GROUP_SIZES, GroupedMethod, PackedInt
-from app.core.schemes.scheme import Part, Support, ceil_div
+from app.core.schemes.scheme import Part, ceil_div
 
 _STREAM_OPTIONS = ("qep", "scale_search", "act_order")
 _LIBRARY_FORMATS = {"gptqmodel": "gptq", "llmcompressor": "compressed-tensors"}
@@ -35,9 +35,6 @@ class GptqInt(PackedInt):
             "g_idx": Part(("I32",), (columns,)),
         }
 
-    def support(self, experts: bool) -> Support:
-        return Support("0.10", runs_from=7.5, native_from=7.5)
-
     def refusals(self) -> list[str]:
         refused = {
             "asymmetric GPTQ": not self.symmetric,
@@ -52,6 +49,8 @@ class Gptq(GroupedMethod):
 
     type: Literal["gptq"] = "gptq"
     bits: Literal[4, 8] = Field(default=4, title="Bits")
+    symmetric: bool | None = Field(default=None, title="Symmetric")
+    """False gives each group a zero point, and implies `format: compressed-tensors`. Unset: true."""
     format: Literal["gptq", "compressed-tensors"] | None = None
     """How the integers are stored. Unset: `gptq`, unless the backend or the rest of the spec needs the other."""
     qep: bool | None = Field(default=None, title="QEP")
@@ -64,12 +63,13 @@ class Gptq(GroupedMethod):
     """Solve the busiest inputs first, keeping groups in place. Stream backend only; there, unset means on."""
 
     title = "GPTQ"
+    later_fields = {"symmetric": True}
 
     def treatment(self) -> Treatment:
         layout = PackedInt if self.format == "compressed-tensors" else GptqInt
         alpha = self.qep_alpha if self.qep else 0
         algorithm = Algorithm("gptq", alpha, bool(self.scale_search), bool(self.act_order))
-        return Treatment(layout(self.bits, self.group_size), algorithm)
+        return Treatment(layout(self.bits, self.group_size, symmetric=self.symmetric is not False), algorithm)
 
     @property
     def name(self) -> str:
@@ -77,35 +77,52 @@ class Gptq(GroupedMethod):
 
     @property
     def label(self) -> str:
-        details = [f"g{self.group_size}" * bool(self.group_size), "QEP" * bool(self.qep)]
+        details = [
+            f"g{self.group_size}" * bool(self.group_size),
+            "asymmetric" * (self.symmetric is False),
+            "QEP" * bool(self.qep),
+        ]
         return " ".join([f"GPTQ {self.bits}-bit", *filter(None, details)])
 
     def describe(self, has_experts: bool) -> str:
-        storage = f"GPTQ, {self.bits} bits, group {self.group_size}, symmetric"
+        storage = f"GPTQ, {self.bits} bits, group {self.group_size}, {'a' * (self.symmetric is False)}symmetric"
         return ", ".join([storage, *self.treatment().algorithm.refinements()])
 
     def defaults(self, situation: Situation) -> dict[str, object]:
         # All three options together are the best recipe in docs/backends.md.
         options = dict.fromkeys(_STREAM_OPTIONS, True) if situation.backend == "stream" else {"qep": False}
-        return super().defaults(situation) | options | {"format": _LIBRARY_FORMATS.get(situation.backend, "gptq")}
+        stored_as = "compressed-tensors" if self._outgrows_gptq_format(situation) else "gptq"
+        stored_as = _LIBRARY_FORMATS.get(situation.backend, stored_as)
+        return super().defaults(situation) | options | {"format": stored_as, "symmetric": True}
 
     def obstacles(self, situation: Situation) -> Iterator[Problem]:
+        def problem(code: str, field: str, message: str, hint: str) -> Problem:
+            return Problem(code=code, message=message, hint=hint, field=field)
+
         backend, resolved = situation.backend, self.resolve(situation)
         if resolved.format != _LIBRARY_FORMATS.get(backend, resolved.format):
             message = f"{backend} writes only the {_LIBRARY_FORMATS[backend]} format."
-            yield Problem(code="backend_mismatch", message=message, hint="Remove method.format.", field="format")
+            yield problem("backend_mismatch", "format", message, "Remove method.format.")
+        elif self.format == "gptq" and self._outgrows_gptq_format(situation):
+            message = "In the gptq format, vLLM loads neither asymmetric weights, nor other schemes, nor KV scales."
+            yield problem("format_mismatch", "format", message, "Remove `format`, or set it to compressed-tensors.")
+        if backend == "gptqmodel" and self.symmetric is False:
+            message = "gptqmodel writes only the gptq format, in which vLLM loads no asymmetric weights."
+            yield problem("backend_mismatch", "symmetric", message, "Use backend: auto.")
+        if self.symmetric is False and self.bits != 4:
+            message = "vLLM's Marlin kernels take zero points only at 4 bits."
+            yield problem("scheme_unsupported", "symmetric", message, "Remove `symmetric`: 8 bits gain little by it.")
         if backend != "stream":
             asked = {"qep": self.qep or None, "scale_search": self.scale_search, "act_order": self.act_order}
             for option in (option for option, value in asked.items() if value is not None):
                 message = f"method.{option} needs the stream backend; {backend} would ignore it."
-                yield Problem(
-                    code="backend_mismatch", message=message, hint=f"Remove it. Or: {USE_STREAM}", field=option
-                )
+                yield problem("backend_mismatch", option, message, f"Remove it. {situation.way_to_stream}")
         if not resolved.qep and self.qep_alpha != _USUAL_QEP_ALPHA:
             message = "qep_alpha has no effect while qep is off."
-            yield Problem(
-                code="option_unused", message=message, hint="Set qep to true, or remove it.", field="qep_alpha"
-            )
+            yield problem("option_unused", "qep_alpha", message, "Set qep to true, or remove it.")
+
+    def _outgrows_gptq_format(self, situation: Situation) -> bool:
+        return situation.shares_config or self.symmetric is False
 
     def notes(self) -> dict[str, Any]:
         notes = self.model_dump(include=set(_STREAM_OPTIONS), exclude_none=True)

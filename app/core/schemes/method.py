@@ -12,8 +12,6 @@ from app.core.schemes.scheme import Scheme
 
 Solver = Literal["rtn", "gptq"]
 
-USE_STREAM = "Use backend: auto, with a family that the stream backend runs."
-
 
 @dataclass(frozen=True)
 class Algorithm:
@@ -24,6 +22,8 @@ class Algorithm:
     scale_search: bool = False
     act_order: bool = False
     all_experts: bool = True  # Activation ranges come from sending every token through every expert.
+    smoothing: Literal["smoothquant", "awq"] | None = None  # This first moves the inputs' outliers into the weights.
+    smoothing_strength: float = 0  # SmoothQuant moves this share of them. AWQ searches for its own.
 
     @property
     def needs_hessian(self) -> bool:
@@ -31,15 +31,20 @@ class Algorithm:
 
     @property
     def learns_from_data(self) -> bool:
-        return self.needs_hessian
+        return self.needs_hessian or self.smoothing is not None
 
     def refinements(self) -> list[str]:
         used = {
+            f"SmoothQuant (strength {self.smoothing_strength:g})": self.smoothing == "smoothquant",
+            "AWQ scaling": self.smoothing == "awq",
             f"QEP (alpha {self.qep_alpha:g})": self.qep_alpha,
             "scale search": self.scale_search,
             "static activation ordering": self.act_order,
         }
         return [name for name, is_on in used.items() if is_on]
+
+
+FULL_GPTQ = Algorithm("gptq", qep_alpha=0.5, scale_search=True, act_order=True)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Situation:
     backend: Backend
     input_widths: frozenset[int] = frozenset()  # These are the widths of the modules that get the method.
     has_experts: bool = False
+    shares_config: bool = False  # The checkpoint has rules or KV scales, which only compressed-tensors can describe.
+    way_to_stream: str = "Use backend: auto."  # This hint says how to get what only the stream backend does.
 
 
 class Method(Section):
@@ -92,7 +99,7 @@ class Method(Section):
         """The whole recipe, for the model card."""
         treatment = self.treatment()
         solver = "GPTQ" if treatment.algorithm.solver == "gptq" else "rounded to nearest"
-        scheme = [treatment.scheme.label, treatment.scheme.grouping]
+        scheme = [treatment.scheme.label, treatment.scheme.grouping, *["asymmetric"] * (not treatment.scheme.symmetric)]
         return ", ".join([*scheme, solver, *treatment.algorithm.refinements()])
 
     def resolve(self, situation: Situation) -> Self:
@@ -104,9 +111,13 @@ class Method(Section):
 
     def obstacles(self, situation: Situation) -> Iterator[Problem]:
         """Why the method cannot be carried out as it is asked for."""
+        return self.needs_stream(situation, self.title)
+
+    @staticmethod
+    def needs_stream(situation: Situation, what: str) -> Iterator[Problem]:
         if situation.backend != "stream":
-            message = f"Only the stream backend makes {self.title}, and the backend is {situation.backend}."
-            yield Problem(code="backend_mismatch", message=message, hint=USE_STREAM)
+            message = f"Only the stream backend makes {what}, and {situation.backend} cannot."
+            yield Problem(code="backend_mismatch", message=message, hint=situation.way_to_stream)
 
     def cautions(self, situation: Situation) -> Iterator[Problem]:
         return iter(())
@@ -125,4 +136,7 @@ class Method(Section):
     def identity(self) -> dict[str, Any]:
         """The fields that tell builds apart. Adding a field does not change it, so stored builds stay reusable."""
         fields = self.model_dump(mode="json")
-        return {name: value for name, value in fields.items() if (name, value) not in self.later_fields.items()}
+        return {name: value for name, value in fields.items() if not self._is_as_before(name, value)}
+
+    def _is_as_before(self, name: str, value: object) -> bool:
+        return name in self.later_fields and value in (None, self.later_fields[name])

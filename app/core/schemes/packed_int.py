@@ -39,17 +39,21 @@ class PackedInt(Scheme):
         return ceil_div(codes * self.bits, 32)
 
     def support(self, experts: bool) -> Support:
-        return Support("0.10", runs_from=7.5, native_from=7.5)
+        since = "0.23" if experts and not self.symmetric else "0.10"
+        return Support(since, runs_from=7.5, native_from=7.5, pads_since_vllm="0.25" if experts else "0.24")
 
     def multiples(self, experts: bool) -> Multiples:
         return Multiples(32, self.group_size or 1)
+
+    def split_multiples(self, experts: bool) -> Multiples:
+        return Multiples(32 // self.bits, self.group_size or 1)  # A word of zero points cannot be split.
 
     def kernel_tile(self, experts: bool) -> Multiples:
         return Multiples(64, 64 if experts else 128)
 
     @property
-    def label(self) -> str:
-        return f"INT{self.bits} {self.arithmetic}"
+    def short_name(self) -> str:
+        return f"INT{self.bits}"
 
 
 class GroupedMethod(Method):

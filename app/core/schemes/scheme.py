@@ -38,10 +38,13 @@ class Part:
 class Support:
     """Where vLLM runs a scheme. GPUs go by their compute capability. docs/schemes.md gives the evidence."""
 
-    min_vllm: str | None  # None means that the lowest version is not known.
+    min_vllm: str
     runs_from: float
     native_from: float  # Below this, vLLM keeps the activations in 16 bits.
     runs_below: float = math.inf
+    pads_since_vllm: str | None = None  # From this version on, the kernels pad a width that misses `kernel_tile`.
+    head_since_vllm: str | None = "0.20"  # None means that vLLM cannot load `lm_head` in the scheme.
+    float16: bool = True
 
     def runs_on(self, capability: float) -> bool:
         return self.runs_from <= capability < self.runs_below
@@ -92,6 +95,10 @@ class Scheme(ABC):
     def multiples(self, experts: bool) -> Multiples:
         """The widths that a whole module needs."""
         return Multiples(self.group_rows or 1, self.group_size or 1)
+
+    def split_multiples(self, experts: bool) -> Multiples:
+        """The widths that each GPU's share of a module needs."""
+        return self.multiples(experts)
 
     def kernel_tile(self, experts: bool) -> Multiples:
         """What a kernel that does not pad needs of each GPU's share of a module."""
@@ -154,7 +161,11 @@ class Scheme(ABC):
     @property
     def label(self) -> str:
         """Such as `FP8 W8A8`."""
-        return f"{self.title} {self.arithmetic}"
+        return f"{self.short_name} {self.arithmetic}"
+
+    @property
+    def short_name(self) -> str:
+        return self.title
 
     def refusals(self) -> list[str]:
         """What vLLM does not load about this scheme."""

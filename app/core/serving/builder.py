@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from app.core.families import family_of
-from app.core.hardware import generation_of
 from app.core.plan.types import AcceptedPlan
 from app.core.serving.command import ServeCommand, Setting
 from app.core.spec import Spec
@@ -66,13 +65,15 @@ def build_serve_command(
     for flag in flags:
         if flag.name not in _FOLLOWERS:
             flag.reason = adaptation.reasons.get(flag.name, flag.reason)
-    versions = [plan.output.min_vllm, *([FIXED_KV_CACHE_SINCE_VLLM] if serve.kv_cache_memory_bytes else [])]
+    lowest = plan.output.min_vllm
+    if lowest and serve.kv_cache_memory_bytes:
+        lowest = max(lowest, FIXED_KV_CACHE_SINCE_VLLM, key=Version)
     needed = {family.parser_packages.get(name or "") for name in (parsers.tool_call, parsers.reasoning)}
     return ServeCommand(
         model=model,
         flags=[*flags, *adaptation.flags],
         variables=[*_variables(serve), *adaptation.variables],
-        min_vllm=max(versions, key=Version),
+        min_vllm=lowest,
         packages=sorted(package for package in needed if package),
         notes=list(_notes(serve, plan)),
     )
@@ -89,6 +90,8 @@ def _model_flags(spec: Spec, serve: Serve, plan: AcceptedPlan) -> Iterator[Setti
         yield _flag("--dtype", serve.dtype, "Activations in bfloat16, which does not overflow where float16 does.")
     context = serve.max_model_len or plan.serving.max_model_len
     yield _flag("--max-model-len", context, "The longest request. The KV cache must hold at least one of this length.")
+    if cache := plan.assignment.kv_cache:
+        yield _flag("--kv-cache-dtype", cache, "Halves the KV cache, with the scales that were calibrated for it.")
     if plan.output.language_model_only:
         yield _flag("--language-model-only", None, "The config has a vision tower, but there are no weights for it.")
     if spec.trust_remote_code:
@@ -137,11 +140,10 @@ def _variables(serve: Serve) -> Iterator[Setting]:
 
 def _notes(serve: Serve, plan: AcceptedPlan) -> Iterator[str]:
     yield "No `--quantization` flag is needed: vLLM reads the format from config.json."
-    for scheme in plan.assignment.schemes:
-        support = scheme.support(experts=False)
-        if support.native_from > support.runs_from:
+    for scheme in plan.schemes:
+        if scheme.weights_only_on:
             yield (
-                f"{scheme.title} activations need {generation_of(support.native_from)} or later. "
+                f"The activations of {scheme.label} need {scheme.native_on[0]} or later. "
                 "On older GPUs vLLM runs the weights only."
             )
     if serve.layout.gpus > 1 and serve.peer_to_peer:

@@ -34,7 +34,7 @@ class ServeCommand(BaseModel):
     model: str
     flags: list[Setting]
     variables: list[Setting]
-    min_vllm: str
+    min_vllm: str | None  # None means that it is not known.
     packages: list[str] = []  # These must be installed beside vLLM.
     notes: list[str] = []
 

@@ -8,12 +8,13 @@ from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validat
 
 from app.core.backends import Backend
 from app.core.fields import Section
-from app.core.schemes import AnyMethod
+from app.core.schemes import AnyMethod, Method, Situation
 from app.core.schemes.gptq import Gptq
+from app.core.schemes.kv_cache import KvCache
 from app.core.spec.evaluate import Evaluate
 from app.core.spec.proof import Benchmark, Serve, Verify
 from app.core.spec.publish import Publish
-from app.core.spec.recipe import Calibration, Modules, SaveFormat
+from app.core.spec.recipe import Calibration, Modules, Rule, SaveFormat
 
 _HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?"
@@ -33,6 +34,10 @@ class Spec(Section):
     revision: str | None = Field(default=None, min_length=1, max_length=256)
     """A branch, tag or commit of a Hub model. Unset: `main`. The plan pins it to a commit."""
     method: AnyMethod = Gptq()
+    rules: list[Rule] = Field(default=[], max_length=16)
+    """Other methods for some modules. The first match wins over `method`, and `modules.ignore` wins over all."""
+    kv_cache: KvCache | None = None
+    """Calibrate scales for a KV cache in this type, and serve with it."""
     backend: Literal["auto", Backend] = "auto"
     modules: Modules = Modules()
     calibration: Calibration = Calibration()
@@ -57,6 +62,21 @@ class Spec(Section):
     @property
     def needs_verify_stage(self) -> bool:
         return any((self.verify, self.benchmark, self.evaluate))
+
+    @property
+    def methods(self) -> dict[str, Method]:
+        """Each method that the spec names, by the path of its field."""
+        return {"method": self.method} | {f"rules.{index}.method": rule.method for index, rule in enumerate(self.rules)}
+
+    @property
+    def needs_calibration(self) -> bool:
+        treatments = (method.resolve(Situation("stream")).treatment() for method in self.methods.values())
+        return bool(self.kv_cache) or any(treatment.needs_calibration for treatment in treatments)
+
+    @property
+    def reads_dataset(self) -> bool:
+        """The held-out text comes from `calibration.dataset` too."""
+        return self.needs_calibration or self.verify is not None
 
     @property
     def needs_original(self) -> bool:

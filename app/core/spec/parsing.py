@@ -8,12 +8,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from app.core.errors import InvalidSpecError, Problem
+from app.core.remedies import remedy_for
 from app.core.schemes import METHODS
 from app.core.spec.job import Spec
 
 _NOT_OFFERED = {
     "desc_act": "vLLM does not load grouped desc_act, so it is not offered. Remove the field.",
-    "sym": "vLLM loads only symmetric GPTQ, so that is always used. Remove the field.",
+    "sym": "The field is called `symmetric`.",
 }
 
 
@@ -43,21 +44,21 @@ def _describe(error: ErrorDetails) -> Problem:
         return Problem(code="unknown_field", message=f"Unknown field `{field}`.", hint=_suggest(path), field=field)
     if error["type"] == "missing":
         return Problem(code="missing_field", message=f"`{field}` is required.", hint=f"Add `{field}`.", field=field)
-    reason = error["msg"].removeprefix("Value error, ").rstrip(".")
-    return Problem(
-        code="invalid_value",
-        message=f"`{field or 'spec'}` cannot be {error['input']!r:.80}.",
-        hint=f"{reason[:1].upper()}{reason[1:]}.",
-        field=field or None,
-    )
+    if error["type"] == "union_tag_invalid":
+        asked = str(error.get("ctx", {}).get("tag"))[:80]
+        nearest = difflib.get_close_matches(asked, METHODS, n=1)
+        hint = f"Did you mean `{nearest[0]}`? " if nearest else ""
+        hint += f"The methods are: {', '.join(METHODS)}."
+        return Problem(code="invalid_value", message=f"There is no method `{asked}`.", hint=hint, field=field)
+    message = f"`{field or 'spec'}` cannot be {error['input']!r:.80}."
+    return Problem(code="invalid_value", message=message, hint=remedy_for(error), field=field or None)
 
 
 def _field_path(location: Sequence[int | str]) -> list[str]:
-    """Drop the union member's tag that pydantic puts into a location."""
+    """Drop the method's type, which pydantic puts into a location after `method`."""
     path = [str(part) for part in location]
-    if len(path) > 2 and path[0] == "method" and path[1] in METHODS:
-        del path[1]
-    return path
+    tags = {index for index in range(1, len(path) - 1) if path[index - 1] == "method" and path[index] in METHODS}
+    return [part for index, part in enumerate(path) if index not in tags]
 
 
 def _suggest(path: list[str]) -> str:
@@ -68,7 +69,7 @@ def _suggest(path: list[str]) -> str:
     if (*parent, name) in known:
         return f"`{name}` belongs to another `method.type`. Remove it, or change the type."
     siblings = sorted(other[-1] for other in known if list(other[:-1]) == parent)
-    if elsewhere := sorted(".".join(other) for other in known if other[-1] == name):
+    if elsewhere := sorted((".".join(other) for other in known if other[-1] == name), key=len):
         return f"Did you mean `{elsewhere[0]}`?"
     if nearest := difflib.get_close_matches(name[:64].lower(), siblings, n=1, cutoff=0.55):
         return f"Did you mean `{'.'.join([*parent, nearest[0]])}`?"

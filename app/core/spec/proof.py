@@ -1,10 +1,12 @@
 """The parts of a spec that say how the checkpoint is served, checked and benchmarked."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from app.core.fields import Section
+from app.core.hardware import GPU_MODELS
 
 ParserName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
 WorkloadName = Literal["short", "code", "long", "reasoning"]
@@ -33,8 +35,10 @@ class Serve(Layout):
     max_model_len: int | None = Field(default=None, ge=64, le=16_777_216)
     vllm_version: str | None = Field(default=None, pattern=r"^\d{1,3}\.\d{1,3}(\.\d{1,3})?$")
     """The vLLM that will serve the checkpoint. Unset: the verify pool's."""
+    gpu: str | None = Field(default=None, max_length=64, coerce_numbers_to_str=True)
+    """The GPU that will serve the checkpoint: a name such as `H100`, or a compute capability such as `8.9`."""
     gpu_memory_gib: float | None = Field(default=None, ge=1, le=1024)
-    """Memory of one GPU that will serve the checkpoint."""
+    """Memory of one GPU that will serve the checkpoint. Unset: that of `gpu`."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     """The share of each GPU that vLLM takes. Unset: vLLM's default, or 0.78 on unified memory."""
     kv_cache_memory_bytes: int | None = Field(default=None, ge=2**20, le=2**44)
@@ -57,6 +61,25 @@ class Serve(Layout):
     @property
     def layout(self) -> Layout:
         return Layout(tensor_parallel_size=self.tensor_parallel_size, data_parallel_size=self.data_parallel_size)
+
+    @property
+    def compute_capability(self) -> float | None:
+        if self.gpu is None:
+            return None
+        return GPU_MODELS[self.gpu].capability if self.gpu in GPU_MODELS else float(self.gpu)
+
+    @property
+    def memory_gib(self) -> float | None:
+        return self.gpu_memory_gib or (GPU_MODELS[self.gpu].memory_gib if self.gpu in GPU_MODELS else None)
+
+    @field_validator("gpu")
+    @classmethod
+    def _name_a_known_gpu(cls, gpu: str | None) -> str | None:
+        if gpu is None or re.fullmatch(r"[0-9]{1,2}\.[0-9]", gpu):
+            return gpu
+        if (name := gpu.upper().replace(" ", "").removeprefix("NVIDIA")) not in GPU_MODELS:
+            raise ValueError(f"give a compute capability such as 8.9, or one of {', '.join(GPU_MODELS)}")
+        return name
 
     @property
     def memory_share(self) -> float | None:

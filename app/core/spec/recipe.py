@@ -6,18 +6,31 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from app.core.fields import Section
+from app.core.schemes import AnyMethod
 
 BUILTIN_DATASET = "builtin:python"
 
 SaveFormat = Literal["native", "full_wrapper"]
+Pattern = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Modules(Section):
     preset: Literal["all_linear", "mlp_only"] = "all_linear"
-    ignore: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default=[], max_length=64)
+    ignore: list[Pattern] = Field(default=[], max_length=64)
     """Modules to leave alone: a dotted part of a name, a glob, or `re:` and a regular expression."""
     text_only: bool = False
     """Take only the language model of a composite model."""
+
+
+class Rule(Section):
+    match: list[Pattern] = Field(min_length=1, max_length=256)
+    """Patterns as in `modules.ignore`. They may also take in `lm_head`, and what the preset leaves alone."""
+    method: AnyMethod
+
+    @field_validator("match", mode="before")
+    @classmethod
+    def _accept_one_pattern(cls, match: object) -> object:
+        return [match] if isinstance(match, str) else match
 
 
 class Calibration(Section):

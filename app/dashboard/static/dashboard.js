@@ -97,6 +97,12 @@ function followForm(form) {
     form.setAttribute("aria-busy", "true");
     timer = setTimeout(plan, milliseconds, latest);
   }
+  function showMethodFields() {
+    for (const field of form.querySelectorAll("[data-methods]")) {
+      field.hidden = !field.dataset.methods.split(" ").includes(byId("method.type").value);
+    }
+  }
+  byId("method.type").addEventListener("input", showMethodFields);
   form.addEventListener("input", ({ target }) => target.name && planIn(350));
   byId("refresh-plan").addEventListener("click", (event) => {
     event.preventDefault();

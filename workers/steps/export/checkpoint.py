@@ -1,4 +1,4 @@
-"""The checkpoint: packed modules from the quantizer, and everything else from the source, byte for byte."""
+"""The checkpoint: what the quantizer wrote, and everything else from the source, byte for byte."""
 
 import json
 import shutil
@@ -8,24 +8,28 @@ from typing import Any
 
 from app.core.model.contents import Contents
 from app.core.model.quantization_config import config_files
+from app.core.model.smoothing import FACTORS_FILE
 from app.core.reports import ExportReport
 from workers.steps.contents import planned_contents
 from workers.steps.context import StepContext
-from workers.steps.export.packed import packed_entries
-from workers.steps.export.shards import Entry, write_shards
+from workers.steps.export.packed import read_output
+from workers.steps.export.shards import Entry, write_file, write_shards
 
 
 def export(context: StepContext) -> None:
     started = time.monotonic()
     workspace = context.workspace
     contents = planned_contents(context)
-    entries = list(packed_entries(workspace.packed, contents))
+    output = read_output(workspace.packed, contents)
+    entries = list(output.weights)
     for name, item in contents.carried.items():
         entries.append(Entry(name, workspace.wrapper if item.lent else workspace.source, item.tensor))
 
     checkpoint = workspace.checkpoint
     checkpoint.mkdir()
     write_shards(entries, checkpoint, lambda done, total: context.progress("Writing shards", done, total))
+    if output.smoothing_factors:
+        write_file(output.smoothing_factors, checkpoint / FACTORS_FILE)
     _write_side_files(context, contents)
     for name, settings in config_files(contents).items():
         _write_json(checkpoint / name, settings)

@@ -32,7 +32,7 @@ def write_shards(
     for number, shard in enumerate(shards, 1):
         on_shard(number - 1, len(shards))
         file = SINGLE_WEIGHTS_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _write_shard(shard, destination / file)
+        write_file(shard, destination / file)
         weight_map |= {entry.name: file for entry in shard}
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(entry.tensor.nbytes for entry in entries)}, "weight_map": weight_map}
@@ -51,7 +51,7 @@ def _split(entries: Sequence[Entry], shard_bytes: int) -> Iterator[list[Entry]]:
     yield shard
 
 
-def _write_shard(entries: list[Entry], path: Path) -> None:
+def write_file(entries: list[Entry], path: Path) -> None:
     # Wide types go first so that every tensor is aligned when the file is mapped.
     entries = sorted(entries, key=lambda entry: (-DTYPE_BYTES[entry.tensor.dtype], entry.name))
     with path.open("wb") as output:

@@ -1,10 +1,12 @@
 """What every backend is given, and what it gives back."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
+from app.core.model.anatomy import Linear
 from app.core.model.contents import Contents
 from app.core.model.dimensions import dimensions_of
 from app.core.model.memory import activation_bytes_per_token, working_set
@@ -21,7 +23,7 @@ _SHARE_OF_FREE_MEMORY = 0.6
 class Task:
     context: StepContext
     contents: Contents
-    tokens: torch.Tensor  # [samples, length]
+    tokens: torch.Tensor  # They are [samples, length]. A build that needs no calibration has no samples.
     device: torch.device
     batch_size: int
     spare_bytes: int = 0  # The GPU has this much beyond what a batch and a layer need.
@@ -30,6 +32,16 @@ class Task:
     def model_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.context.plan.source.dtype)
         return dtype
+
+    @cached_property
+    def targets(self) -> dict[int, list[Linear]]:
+        """The modules to quantize in each layer. The output head counts as one more layer, after the last."""
+        targets: dict[int, list[Linear]] = {index: [] for index in range(self.context.plan.source.layers)}
+        for linear in self.contents.quantized:
+            targets.setdefault(self.context.plan.source.layers if linear.layer is None else linear.layer, []).append(
+                linear
+            )
+        return targets
 
     @property
     def planned(self) -> dict[Position | None, str]:
@@ -52,7 +64,9 @@ class Outcome:
 
 def prepare_task(context: StepContext, batch_size: int | None = None) -> Task:
     contents = planned_contents(context)
-    tokens = torch.from_numpy(np.load(context.workspace.calibration_tokens).astype(np.int64))
+    tokens = torch.empty(0, context.spec.calibration.max_length, dtype=torch.int64)
+    if contents.assignment.needs_calibration:
+        tokens = torch.from_numpy(np.load(context.workspace.calibration_tokens).astype(np.int64))
     samples, length = tokens.shape
     if context.request.gpus and not torch.cuda.is_available():
         context.warn(f"The worker has a GPU, but torch {torch.__version__} cannot use it. Quantizing on the CPU.")

@@ -17,6 +17,7 @@ from workers.steps.tokenize.selection import calibration_order, held_out_order
 from workers.steps.tokenize.sources import Source, open_source
 
 _MORE_TEXT = "Give more text, or use `builtin:python`. Rows that repeat count once."
+_NO_SAMPLES = Samples(np.empty((0, 0), np.int32), [])
 
 
 def tokenize(context: StepContext) -> None:
@@ -29,19 +30,9 @@ def tokenize(context: StepContext) -> None:
         context.warn(note)
 
     held_out = _hold_out(context, verify, source, encoder) if verify else None
-    wanted = calibration.samples * calibration.max_length
-    documents = calibration_order(source.documents(wanted), wanted, calibration.seed, held_out.used if held_out else [])
-    context.progress(f"Tokenizing {calibration.samples:,} samples of {calibration.max_length:,} tokens")
-    packed = pack(documents, encoder, calibration.samples, calibration.max_length)
-    floor = least_calibration_tokens(calibration)
-    if packed.tokens.size < floor:
-        message = (
-            f"{calibration.dataset} fills {len(packed.tokens):,} samples of {calibration.max_length:,} tokens"
-            f"{' beside the held-out text' if verify else ''}, and calibration needs at least {floor:,} tokens."
-        )
-        raise dataset_error("too_little_text", message, _MORE_TEXT)
-    if len(packed.tokens) < calibration.samples:
-        context.warn(f"The text fills only {len(packed.tokens):,} of {calibration.samples:,} calibration samples.")
+    needed = context.plan.assignment.needs_calibration
+    packed = _calibration_samples(context, source, encoder, held_out) if needed else _NO_SAMPLES
+    used = packed.used or (held_out.used if held_out else [])
     if encoder.folded_system_prompts:
         context.warn("The chat template takes no system message, so each was put before the user's first message.")
 
@@ -51,7 +42,7 @@ def tokenize(context: StepContext) -> None:
         split=source.split,
         column=calibration.column,
         commit=source.commit,
-        kind=kind_of(sum(not isinstance(document, str) for document in packed.used), len(packed.used)),
+        kind=kind_of(sum(not isinstance(document, str) for document in used), len(used)),
         samples=len(packed.tokens),
         max_length=calibration.max_length,
         tokens=packed.tokens.size,
@@ -62,6 +53,24 @@ def tokenize(context: StepContext) -> None:
         report.held_out_samples = len(held_out.tokens)
         report.held_out_sha256 = _save(context.workspace.held_out_tokens, held_out.tokens)
     context.report("calibration", report)
+
+
+def _calibration_samples(context: StepContext, source: Source, encoder: Encoder, held_out: Samples | None) -> Samples:
+    calibration = context.spec.calibration
+    wanted = calibration.samples * calibration.max_length
+    documents = calibration_order(source.documents(wanted), wanted, calibration.seed, held_out.used if held_out else [])
+    context.progress(f"Tokenizing {calibration.samples:,} samples of {calibration.max_length:,} tokens")
+    packed = pack(documents, encoder, calibration.samples, calibration.max_length)
+    floor = least_calibration_tokens(calibration)
+    if packed.tokens.size < floor:
+        message = (
+            f"{calibration.dataset} fills {len(packed.tokens):,} samples of {calibration.max_length:,} tokens"
+            f"{' beside the held-out text' if held_out else ''}, and calibration needs at least {floor:,} tokens."
+        )
+        raise dataset_error("too_little_text", message, _MORE_TEXT)
+    if len(packed.tokens) < calibration.samples:
+        context.warn(f"The text fills only {len(packed.tokens):,} of {calibration.samples:,} calibration samples.")
+    return packed
 
 
 def _hold_out(context: StepContext, verify: Verify, source: Source, encoder: Encoder) -> Samples:

@@ -12,8 +12,8 @@ import transformers
 import app
 from app.core.errors import QuantkilnError
 from app.core.proof.benchmark import BenchmarkReport, BenchmarkRow, Timing, conclude, row_of
+from app.core.proof.kernels import arithmetic_verified
 from app.core.proof.verification import Runtime
-from app.core.proof.vllm_log import arithmetic_verified
 from app.core.spec.proof import Benchmark
 from app.core.workloads import Point, points_of
 from workers.steps.context import StepContext
@@ -51,11 +51,13 @@ def _check(context: StepContext, baseline: Baseline | None, folder: Path) -> Non
         gpu=torch.cuda.get_device_name() if gpus else None,
         gpu_count=gpus,
         dtype=dtype,
-        verified=arithmetic_verified(plan.method, kernels=[]),
+        verified=arithmetic_verified(plan.assignment.schemes, kernels=[]),
         versions={"transformers": transformers.__version__, "torch": torch.__version__, "quantkiln": app.__version__},
         startup_seconds=round(time.monotonic() - began, 1),
         notes=[_NOT_SERVED],
     )
+    if plan.assignment.kv_cache:
+        runtime.notes.append("The KV cache kept 16 or 32 bits, so its FP8 scales were not tested.")
     if spec.serve.dtype not in ("auto", dtype):
         runtime.notes.append(f"It ran in {dtype}, so an overflow in {spec.serve.dtype} would have gone unseen.")
     if spec.verify and baseline:

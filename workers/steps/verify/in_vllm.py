@@ -5,9 +5,16 @@ from contextlib import ExitStack, contextmanager
 
 import app
 from app.core.errors import Problem, QuantkilnError
+from app.core.model.folder import read_folder
 from app.core.proof.benchmark import BenchmarkReport, Subject, conclude
+from app.core.proof.kernels import WEIGHTS_ONLY, arithmetic_verified
 from app.core.proof.verification import Runtime
-from app.core.proof.vllm_log import ONLY_OPTIONAL_WEIGHTS_MISSING, PARSER_UNAVAILABLE, arithmetic_verified, read_facts
+from app.core.proof.vllm_log import (
+    EXPERT_INPUT_SCALES_MISSING,
+    ONLY_OPTIONAL_WEIGHTS_MISSING,
+    PARSER_UNAVAILABLE,
+    read_facts,
+)
 from app.core.serving import build_serve_command
 from app.core.spec.proof import Layout
 from app.core.workloads import points_of
@@ -20,8 +27,10 @@ from workers.steps.verify.evidence import Baseline
 from workers.steps.verify.gate import run_gate
 from workers.steps.verify.server import Server, serving
 
-_TRACKED_APART = "Weight tracking found only optional expert biases missing, so vLLM was started again without it."
-_WEIGHTS_ONLY = "FP4 activations were not tested, as this kernel keeps them in 16 bits. They cost more quality."
+_TRACKED_APART = (
+    "Weight tracking missed only tensors that are optional or aliases, so vLLM was started again without it."
+)
+_WEIGHTS_ONLY = "Quantized activations were not tested where a kernel kept them in 16 bits. They cost more quality."
 
 
 class VllmSession:
@@ -81,11 +90,18 @@ class VllmSession:
             concessions.without_parsers = problem.message
             self.context.warn(f"Verifying without parsers. {problem.message}")
             return True
-        if problem.code == ONLY_OPTIONAL_WEIGHTS_MISSING and not concessions.without_weight_tracking:
+        harmless = {ONLY_OPTIONAL_WEIGHTS_MISSING}
+        if problem.code == EXPERT_INPUT_SCALES_MISSING and not self._has_expert_input_scales():
+            harmless.add(EXPERT_INPUT_SCALES_MISSING)
+        if problem.code in harmless and not concessions.without_weight_tracking:
             concessions.without_weight_tracking = True
             self.context.warn(_TRACKED_APART)
             return True
         return False
+
+    def _has_expert_input_scales(self) -> bool:
+        names = read_folder(self.context.workspace.checkpoint).tensors
+        return any(".experts." in name and name.endswith(".input_global_scale") for name in names)
 
     @contextmanager
     def _serve_comparison(self, subject: Subject, layout: Layout) -> Iterator[Server | None]:
@@ -142,20 +158,21 @@ class VllmSession:
     def _runtime(self, server: Server) -> Runtime:
         facts, version = read_facts(server.process.lines), server.version
         published = build_serve_command(self.spec, self.context.plan, server.command.model)
-        verified = arithmetic_verified(self.context.plan.method, facts.kernels)
-        notes = {_WEIGHTS_ONLY: verified == "weights only", _TRACKED_APART: self.concessions.without_weight_tracking}
+        verified = arithmetic_verified(self.context.plan.assignment.schemes, facts.kernels)
+        notes = {_WEIGHTS_ONLY: WEIGHTS_ONLY in verified, _TRACKED_APART: self.concessions.without_weight_tracking}
         return Runtime(
             engine="vllm",
             engine_version=version,
             gpu=self.gpus[0].name if self.gpus else None,
             gpu_count=server.layout.gpus if self.gpus else 0,
             dtype=facts.dtype,
-            kernel=", ".join(facts.kernels) or None,
+            kernel=", ".join(dict.fromkeys(kernel.name for kernel in facts.kernels)) or None,
             verified=verified,
             versions={"vllm": version, "quantkiln": app.__version__},
             arguments=["serve", "CHECKPOINT", *server.command.arguments[2:]],
             differences=server.command.differences_from(published, server.adaptation.reasons),
             kv_cache_tokens=facts.kv_cache_tokens,
+            kv_cache_dtype=facts.kv_cache_dtype,
             startup_seconds=server.startup_seconds,
             notes=[note for note, applies in notes.items() if applies],
         )

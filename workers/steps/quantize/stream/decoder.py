@@ -1,5 +1,6 @@
 """transformers' own language model, with weights in only one layer at a time."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,7 +23,7 @@ class Decoder:
     def __init__(self, task: Task, weights: Weights) -> None:
         self._source, self._device = task.contents.source, task.device
         self._weights, self._attention = weights, dimensions_of(self._source).attention
-        self._targets = task.contents.quantized
+        self._targets, self._head = task.targets, task.contents.head
         on_gpu = task.device.type == "cuda"
         # Most CPUs multiply 16-bit matrices many times slower than 32-bit ones.
         self._dtype = task.model_dtype if on_gpu else torch.float32
@@ -57,6 +58,10 @@ class Decoder:
 
     def read_layer(self, index: int) -> Tensors:
         """Host tensors under the layer's own names, with experts stacked however the source keeps them."""
+        if self._head and index == len(self._layers):
+            norm = self._stored(f"{self._source.language_prefix}norm.weight")
+            stored_as = {"norm.weight": norm, f"{self._head.projection}.weight": self._weights.locate(self._head)}
+            return {name: read_tensor(self._weights, tensor) for name, tensor in stored_as.items()}
         prefix = f"{self._source.layers_prefix}{index}."
         experts = [item for item in self._source.linears if item.layer == index and item.expert is not None]
         state: Tensors = {}
@@ -74,16 +79,25 @@ class Decoder:
 
     @contextmanager
     def loaded(self, index: int, state: Tensors) -> Iterator[Layer]:
-        module = self._layers[index]
-        module.load_state_dict(
+        layer = self._empty_layer(index)
+        layer.module.load_state_dict(
             {name: value.to(self._device, non_blocking=True).to(self._dtype) for name, value in state.items()},
             assign=True,
         )
         state.clear()
-        targets = [linear for linear in self._targets if linear.layer == index]
-        prefix = f"{self._source.layers_prefix}{index}."
-        yield Layer(index, module, self._model.layers[index].arguments, self._attention[index], prefix, targets)
-        module.to("meta")
+        yield layer
+        layer.module.to("meta")
+
+    def _empty_layer(self, index: int) -> Layer:
+        targets = self._targets[index]
+        if self._head and index == len(self._layers):
+            # Only the head's inputs are wanted, so its stand-in does not compute the logits.
+            holder = torch.nn.Identity()
+            holder.weight = torch.nn.Parameter(torch.empty(self._head.rows, self._head.columns, device="meta"))
+            module = torch.nn.Sequential(OrderedDict({"norm": self._model.norm, self._head.projection: holder}))
+            return Layer(index, module, {}, None, self._head.name.removesuffix(self._head.projection), targets)
+        arguments, prefix = self._model.layers[index].arguments, f"{self._source.layers_prefix}{index}."
+        return Layer(index, self._layers[index], arguments, self._attention[index], prefix, targets)
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._source.files.tensors:

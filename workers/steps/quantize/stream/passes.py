@@ -59,18 +59,24 @@ class Passes:
             self._forward(batch)
         return tuple(caught)
 
-    def propagate(self, watchers: Watchers | None = None) -> None:
-        """Replace the activations with the layer's outputs."""
-        if watchers:  # Those inside the attention would miss the batches whose outputs are kept.
+    def observe(self, watchers: Watchers) -> None:
+        """Run every batch through the layer, and leave the activations as they are."""
+        with self._watching(watchers):
+            for batch in self.batches:
+                self._forward(batch)
+
+    def propagate(self, watchers: Watchers | None = None, cache: Any = None) -> None:
+        """Replace the activations with the layer's outputs. `cache` is given the attention's keys and values."""
+        if watchers or cache:  # They would miss the batches that skip the attention because its outputs are kept.
             self._attention_outputs = None
         with self._watching(watchers or []):
             for batch in self.batches:
-                self._hidden[batch] = self._forward(batch)
+                self._hidden[batch] = self._forward(batch, {"past_key_values": cache} if cache else {})
         self._attention_outputs = None
 
-    def _forward(self, batch: int) -> torch.Tensor:
+    def _forward(self, batch: int, arguments: dict[str, Any] | None = None) -> torch.Tensor:
         with self._attention_kept(batch):
-            output: torch.Tensor = self._layer.module(self._hidden[batch], **self._layer.arguments)
+            output: torch.Tensor = self._layer.module(self._hidden[batch], **self._layer.arguments | (arguments or {}))
         return output
 
     @contextmanager

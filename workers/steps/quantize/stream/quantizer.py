@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from app.core.model.anatomy import Linear, Role
+from app.core.model.weights import Weights
 from app.core.schemes import Treatment
 from workers.steps.quantize.stream import statistics
 from workers.steps.quantize.stream.activations import Activations
@@ -16,6 +17,7 @@ from workers.steps.quantize.stream.codecs.codec import Codec
 from workers.steps.quantize.stream.layer import Layer
 from workers.steps.quantize.stream.passes import Passes
 from workers.steps.quantize.stream.ranges import Ranges
+from workers.steps.quantize.stream.smoother import Smoother
 from workers.steps.quantize.stream.stacks import Layout, Stack, layouts_of
 from workers.steps.quantize.stream.tensors import Tensors
 from workers.steps.quantize.task import Task
@@ -26,7 +28,8 @@ _SOLVE_ELEMENTS = 2**28  # This bounds the weights and Hessians in one call. The
 class LayerQuantizer:
     """Both of its methods leave the layer's outputs in the activations."""
 
-    def __init__(self, task: Task, hidden: Activations) -> None:
+    def __init__(self, task: Task, source: Weights, hidden: Activations) -> None:
+        self._source = source
         self._task, self._hidden, self._treatments = task, hidden, task.contents.treatments
         algorithms = [treatment.algorithm for treatment in task.contents.assignment.treatments]
         # Where nothing learns from earlier errors, activations pass through unquantized weights, as in llm-compressor.
@@ -36,10 +39,10 @@ class LayerQuantizer:
 
     def quantize(self, layer: Layer) -> Tensors:
         passes, original = Passes(layer, self._hidden), None
+        packed = Smoother(self._task, self._source, layer).smooth(passes)
         if self._original is not None:
             original = Passes(layer.twin(), self._original)
             original.keep_attention()
-        packed: Tensors = {}
         for layout in layouts_of(item for item in layer.targets if not self._needs_hessian(item)):
             with layer.stacked(layout) as stack:
                 packed |= stack.round_to_nearest(self._codec(stack.first), self._task.device, self._carries_errors)
@@ -47,13 +50,14 @@ class LayerQuantizer:
             solve = partial(self._solve_dense, original=original) if modules[0].expert is None else self._solve_experts
             packed |= solve(layer, passes, modules)
         ranges = Ranges(self._task, layer)
-        passes.propagate(ranges.watchers())
+        passes.propagate(ranges.watchers(), ranges if ranges.cache_scales else None)
         if original:
             original.propagate()
         return packed | ranges.packed()
 
     def replay(self, layer: Layer, saved: Tensors) -> None:
         """Carry the activations through a layer that an earlier attempt finished."""
+        Smoother(self._task, self._source, layer).rescale(saved)
         if self._original is not None:
             Passes(layer, self._original).propagate()
         for linear in layer.targets if self._carries_errors else ():

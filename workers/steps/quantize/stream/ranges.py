@@ -7,20 +7,32 @@ import torch
 
 from workers.steps.quantize.stream import statistics
 from workers.steps.quantize.stream.codecs import codec_for
+from workers.steps.quantize.stream.codecs.codec import LEAST_STEP
+from workers.steps.quantize.stream.codecs.fp8 import LARGEST_CODE
 from workers.steps.quantize.stream.layer import Layer
 from workers.steps.quantize.stream.passes import Watchers
 from workers.steps.quantize.stream.stacks import layouts_of
 from workers.steps.quantize.stream.tensors import Tensors, unstack
 from workers.steps.quantize.task import Task
 
+# Served text can exceed what calibration saw. FP8 has range to spare, so leaving room costs no precision.
+_CACHE_HEADROOM = 2
+
 
 class Ranges:
-    """It watches the inputs of the modules whose schemes store a scale for them."""
+    """It watches the inputs of modules whose schemes store a scale for them, and stands in for a KV cache."""
 
     def __init__(self, task: Task, layer: Layer) -> None:
         self._task, self._layer, self._treatments = task, layer, task.contents.treatments
         self._layouts = layouts_of(item for item in layer.targets if self._treatments[item.name].scheme.input_part)
         self._largest: dict[str, torch.Tensor] = {}
+        self.cache_scales = [name for name in task.contents.added if layer.attention and name.startswith(layer.prefix)]
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+        """transformers calls this on a cache, with the keys already rotated as vLLM stores them."""
+        for name, tensor in zip(self.cache_scales, (keys, values), strict=True):
+            self._keep_largest(name, statistics.largest_magnitude, tensor)
+        return keys, values
 
     def watchers(self) -> Watchers:
         # The members of a fused layer have one input, so the first stands for them all.
@@ -35,7 +47,10 @@ class Ranges:
         return watchers
 
     def packed(self) -> Tensors:
-        packed: Tensors = {}
+        largest = {name: self._largest[name].float().cpu().view(1) for name in self.cache_scales}
+        packed = {
+            name: (value * _CACHE_HEADROOM / LARGEST_CODE).clamp(min=LEAST_STEP) for name, value in largest.items()
+        }
         for layout in self._layouts:
             first = layout[0][0]
             path = self._layer.path(first)

@@ -1,17 +1,13 @@
 """The loop over layers: the next one is read, and the last one written, while this one is worked on."""
 
-from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from app.core.model.dimensions import dimensions_of
-from app.core.model.memory import activation_copies
 from app.core.model.weights import Weights
-from workers.steps.quantize.stream.activations import Activations
-from workers.steps.quantize.stream.decoder import Decoder
 from workers.steps.quantize.stream.output import LayerFiles
-from workers.steps.quantize.stream.quantizer import LayerQuantizer
+from workers.steps.quantize.stream.tensors import Tensors
+from workers.steps.quantize.stream.uncalibrated import UncalibratedLayers
 from workers.steps.quantize.task import Outcome, Task
 
 
@@ -22,46 +18,55 @@ def quantize(task: Task) -> Outcome:
 
 
 def _quantize(task: Task, weights: Weights) -> Outcome:
-    context = task.context
-    for kind in set(dimensions_of(task.contents.source).attention):
-        if task.device.type == "cuda" and kind.fast_kernels and not find_spec(kind.fast_kernels[0]):
-            name, package = type(kind).__name__, kind.fast_kernels[1]
-            context.warn(f"{name} layers run in plain torch. Install {package} on the worker to speed them up.")
-    files = LayerFiles(task)
-    context.progress("Embedding the calibration samples")
-    decoder = Decoder(task, weights)
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-        reading = reader.submit(decoder.read_layer, 0)
-        needed = activation_copies(task.contents.assignment) * task.tokens.numel() * decoder.bytes_per_token
-        hidden = Activations(task.device, on_device=needed <= task.spare_bytes)
-        for batch, ids in enumerate(task.tokens.split(files.batch_size)):
-            hidden[batch] = decoder.embed(ids)
-        decoder.drop_embeddings()
-        quantizer = LayerQuantizer(task, hidden)
+    files, calibrated_depth = LayerFiles(task), _calibrated_depth(task)
+    uncalibrated, calibrated = UncalibratedLayers(task, weights), None
+    if calibrated_depth:
+        # It is imported here because transformers takes longer to import than a small model takes to round.
+        from workers.steps.quantize.stream.calibrated import CalibratedLayers
 
-        # Past the last quantized module there is nothing to learn.
-        depth = 1 + max(linear.layer or 0 for linear in task.contents.quantized)
-        writing = None
+        calibrated = CalibratedLayers(task, weights, files.batch_size)
+
+    def read(index: int) -> Tensors:
+        return (calibrated if calibrated and index < calibrated_depth else uncalibrated).read(index)
+
+    depth = max([calibrated_depth, *(index + 1 for index, linears in task.targets.items() if linears)])
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        reading = reader.submit(read, 0)
+        writing: Future[None] | None = None
         for index in range(depth):
-            if index >= files.finished:
-                task.layers_done(index)
-            with decoder.loaded(index, reading.result()) as layer:
-                if index + 1 < depth:
-                    reading = reader.submit(decoder.read_layer, index + 1)
-                if index < files.finished:
-                    context.progress(f"Resuming: passing through finished layer {index + 1} of {files.finished}")
-                    quantizer.replay(layer, files.read(index))
-                    continue
-                packed = quantizer.quantize(layer)
+            state = reading.result()
+            if index + 1 < depth:
+                reading = reader.submit(read, index + 1)
+            layers = calibrated if index < calibrated_depth else None
+            if index < files.finished:
+                task.context.progress(f"Resuming: passing through finished layer {index + 1} of {files.finished}")
+                if layers:
+                    layers.replay(index, state, files.read(index))
+                continue
+            task.layers_done(index)
+            packed = (layers or uncalibrated).quantize(index, state)
             if writing:
                 writing.result()
             writing = writer.submit(files.write, index, packed)
         if writing:
             writing.result()
-    task.layers_done(context.plan.source.layers)
+    task.layers_done(task.context.plan.source.layers)
+    if calibrated is None:
+        return Outcome((), resumed_layers=files.finished)
     return Outcome(
         ("llmcompressor", "compressed-tensors"),
         batch_size=files.batch_size,
         resumed_layers=files.finished,
-        activations_on_device=hidden.on_device,
+        activations_on_device=calibrated.hidden.on_device,
     )
+
+
+def _calibrated_depth(task: Task) -> int:
+    """How many layers the samples pass through. Past the last one that needs them, there is nothing to learn."""
+    treatments = task.contents.treatments
+    needy = [
+        index + 1
+        for index, linears in task.targets.items()
+        if any(treatments[linear.name].needs_calibration for linear in linears)
+    ]
+    return max([*needy, task.context.plan.source.layers if task.contents.added else 0])

@@ -11,6 +11,9 @@ from app.core.schemes import Scheme
 Parts = dict[str, torch.Tensor]
 """The stored tensors of a stack of modules, by the last part of their names. Each has the stack as its first axis."""
 
+LEAST_STEP = 2**-24
+"""A group of zeros must still have a step to divide by. This is the least that float16 holds."""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -33,7 +36,7 @@ class Grid:
 
     def values(self, codes: torch.Tensor) -> torch.Tensor:
         """The weights that codes stand for, in float32."""
-        groups = self.grouped(codes)
+        groups = self.grouped(codes.float())
         if self.zeros is not None:
             groups = groups - self.zeros.unsqueeze(-1)
         return (groups * self.steps.unsqueeze(-1)).flatten(-2)
@@ -82,4 +85,5 @@ class Codec(ABC):
 
     def peaks(self, weights: torch.Tensor) -> torch.Tensor:
         """The largest magnitude in each group of each row."""
-        return self.groups_of(weights).abs().amax(-1)
+        lowest, highest = self.groups_of(weights).aminmax(dim=-1)
+        return torch.maximum(-lowest, highest)

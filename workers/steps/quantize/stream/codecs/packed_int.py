@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
-from workers.steps.quantize.stream.codecs.codec import Codec, Grid, Parts
+from workers.steps.quantize.stream.codecs.codec import LEAST_STEP, Codec, Grid, Parts
 
 _SHRINKS = [1 - 0.03 * step for step in range(11)]
-_LEAST_FLOAT16 = 2**-24
 
 
 class PackedIntCodec(Codec):
@@ -22,27 +21,32 @@ class PackedIntCodec(Codec):
         return self.model_dtype
 
     def candidates(self, weights: torch.Tensor) -> Iterator[Grid]:
-        full_range = self.peaks(weights).float() / (self.limit - 0.5)
-        return (Grid(self._storable(full_range * shrink)) for shrink in _SHRINKS)
+        if self.scheme.symmetric:
+            full_range = self.peaks(weights).float() / (self.limit - 0.5)
+            return (Grid(self._storable(full_range * shrink)) for shrink in _SHRINKS)
+        lowest, highest = (bound.float() for bound in self.groups_of(weights).aminmax(dim=-1))
+        return (self._spanning(lowest.clamp(max=0) * shrink, highest.clamp(min=0) * shrink) for shrink in _SHRINKS)
 
     def nearest(self, scaled: torch.Tensor) -> torch.Tensor:
         return scaled.round_().clamp_(-self.limit, self.limit - 1)
 
     def pack(self, weights: torch.Tensor, grid: Grid) -> Parts:
         stack, rows, columns = weights.shape
-        return {
+        zeros = {} if grid.zeros is None else {"weight_zero_point": self.to_words(grid.zeros.mT).mT}
+        return zeros | {
             "weight_packed": self.to_words(self.codes(weights, grid)),
             "weight_scale": grid.steps.to(self.scale_dtype),
             "weight_shape": torch.tensor([[rows, columns]] * stack),
         }
 
     def unpack(self, parts: Parts) -> torch.Tensor:
-        return Grid(parts["weight_scale"].float()).values(self.from_words(parts["weight_packed"]))
+        zeros = None if self.scheme.symmetric else self.from_words(parts["weight_zero_point"].mT).mT.float()
+        return Grid(parts["weight_scale"].float(), zeros).values(self.from_words(parts["weight_packed"]))
 
     def to_words(self, codes: torch.Tensor) -> torch.Tensor:
         """Pack along the last axis."""
         words: torch.Tensor = pack_to_int32(codes.to(torch.int8).flatten(0, 1), self.scheme.bits)
-        return words.view(*codes.shape[:2], -1)
+        return words.reshape(*codes.shape[:2], -1)
 
     def from_words(self, words: torch.Tensor) -> torch.Tensor:
         flat = words.flatten(0, 1).contiguous()
@@ -50,9 +54,12 @@ class PackedIntCodec(Codec):
         codes: torch.Tensor = unpack_from_int32(flat, self.scheme.bits, shape)
         return codes.reshape(*words.shape[:2], -1)
 
+    def _spanning(self, lowest: torch.Tensor, highest: torch.Tensor) -> Grid:
+        steps = self._storable((highest - lowest) / (2 * self.limit - 1))
+        return Grid(steps, self.nearest(-self.limit - lowest / steps))
+
     def _storable(self, steps: torch.Tensor) -> torch.Tensor:
-        # A group of zeros must still have a step to divide by.
-        return steps.clamp(min=_LEAST_FLOAT16).to(self.scale_dtype).float()
+        return steps.clamp(min=LEAST_STEP).to(self.scale_dtype).float()
 
 
 CODEC = PackedIntCodec

@@ -1,0 +1,33 @@
+"""Each of a spec's methods, with the modules that fall to it."""
+
+from dataclasses import dataclass, replace
+
+from app.core.model.anatomy import Linear, Role
+from app.core.model.selection import Selection
+from app.core.schemes import Method, Situation
+from app.core.spec import Spec
+
+
+@dataclass(frozen=True)
+class Share:
+    field: str  # The spec names the method here, as in `rules.0.method`.
+    asked: Method
+    situation: Situation
+    method: Method  # This is `asked` with its defaults resolved.
+    modules: list[Linear]
+
+
+def shares_of(spec: Spec, selection: Selection, situation: Situation) -> list[Share]:
+    """Rules that name the same method have one share, and so one config group."""
+    methods = list(spec.methods.values())
+    owners = [methods.index(method) for method in methods]
+    shares = []
+    for index, (field, asked) in enumerate(spec.methods.items()):
+        if owners[index] != index:
+            continue
+        # The spec's own method comes before the first rule's.
+        modules = [item for item in selection.quantized if owners[selection.rule_of.get(item.name, -1) + 1] == index]
+        widths, has_experts = {item.columns for item in modules}, any(item.role is Role.EXPERTS for item in modules)
+        own = replace(situation, input_widths=frozenset(widths), has_experts=has_experts)
+        shares.append(Share(field, asked, own, asked.resolve(own), modules))
+    return shares

@@ -1,0 +1,78 @@
+"""The kernels that vLLM's log names, and the arithmetic that they prove."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.core.schemes import Scheme
+
+WEIGHTS_ONLY = "weights only"
+EMULATED = "emulated"
+
+# vLLM 0.35 prints a table, with rows such as `moe | 48 | TritonExperts [w=float8_e4m3fn, a=float8_e4m3fn] | names`.
+_TABLE_ROW = re.compile(r"\b(?:linear|moe) +\| +\d+ \| (?!unquantized)(?P<name>\w+)(?: \[(?P<context>[^\]]*)\])? *\|")
+# Up to 0.32, each choice has a line of its own.
+_LINEAR_LINE = re.compile(
+    r"(?:Using|Selected) (?P<name>\w+) for (?P<context>\w*GPTQ\w*LinearMethod|CompressedTensors\w+|\w+FP4 GEMM)"
+)
+_EXPERT_LINES = (
+    re.compile(r"Using '?(?P<name>\w+)'? (?P<context>NvFp4|WNA16|Fp8|Int8|MxFp4|Mxfp4) MoE backend"),
+    re.compile(r"Using CompressedTensors(?P<context>WNA16)(?P<name>Marlin)MoEMethod"),
+    re.compile(r"Falling back to (?P<name>Moe (?P<context>WNA16)) kernels"),
+)
+_QUANTIZES_INPUTS = re.compile(
+    r"^(?!.*A16).*(?:cutlass|flashinfer|fbgemm|b12x|deep_?gemm|triton|torch|emulation)", re.I
+)
+_INPUT_TYPE = re.compile(r"\ba=(\w+)")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    context: str = ""  # The log says this beside the name: the scheme's class, or the types of weights and inputs.
+
+    @property
+    def quantizes_inputs(self) -> bool:
+        """A kernel that is not known to do so counts as one that does not."""
+        if stated := _INPUT_TYPE.search(self.context):
+            return stated[1] != "none"
+        return bool(_QUANTIZES_INPUTS.search(self.name))
+
+    def is_for(self, scheme: Scheme) -> bool:
+        return bool(re.search(scheme.kernels, f"{self.name} {self.context}"))
+
+
+def kernels_in(log: str) -> list[Kernel]:
+    found = [Kernel(row["name"], row["context"] or "") for row in _TABLE_ROW.finditer(log)]
+    if not found:
+        found = [Kernel(line["name"], line["context"]) for line in _LINEAR_LINE.finditer(log)]
+        lines = (line for pattern in _EXPERT_LINES for line in pattern.finditer(log))
+        found += [Kernel(f"{line['name']} experts", line["context"]) for line in lines]
+    return list({(kernel.name.lower(), kernel.context): kernel for kernel in found}.values())
+
+
+def arithmetic_verified(schemes: Sequence[Scheme], kernels: Sequence[Kernel]) -> str:
+    """Such as `W8A8`, or for several schemes `FP8 W8A8 + NVFP4 weights only`."""
+    if len(schemes) == 1:
+        return _arithmetic_of(schemes[0], kernels)
+    # A kernel that no scheme claims is held against them all, so that it cannot flatter any.
+    unclaimed = [kernel for kernel in kernels if not any(map(kernel.is_for, schemes))]
+    each = (
+        f"{scheme.short_name} {_arithmetic_of(scheme, [*unclaimed, *(one for one in kernels if one.is_for(scheme))])}"
+        for scheme in schemes
+    )
+    return " + ".join(dict.fromkeys(each))
+
+
+def is_in_full(verified: str) -> bool:
+    """Whether everything ran with the arithmetic that the checkpoint is meant for."""
+    return WEIGHTS_ONLY not in verified and EMULATED not in verified
+
+
+def _arithmetic_of(scheme: Scheme, kernels: Sequence[Kernel]) -> str:
+    if not scheme.quantizes_inputs:
+        return scheme.arithmetic
+    if not kernels or not all(kernel.quantizes_inputs for kernel in kernels):
+        return WEIGHTS_ONLY
+    emulated = any("emulation" in kernel.name.lower() for kernel in kernels)
+    return f"{scheme.arithmetic}, {EMULATED}" if emulated else scheme.arithmetic
