@@ -10,13 +10,16 @@ import pytest
 from app.core.errors import InvalidSpecError, QuantkilnError
 from app.core.proof.evaluation import wilson_interval
 from app.core.spec import parse_spec
+from app.core.spec.evaluate import Mode
 from tests.support.hub_server import serving_on_loopback
 from workers.steps.evaluate import checking, run_evaluation
 from workers.steps.evaluate.checking import Marks, check_answer, check_answers
+from workers.steps.evaluate.generation import Answer, Generator, Server
 from workers.steps.evaluate.suites import Task, load_tasks, spread
 
 slow = pytest.mark.slow
 
+MOST_STOP_STRINGS = 4  # vLLM 0.35's limit.
 DOUBLE = Task(
     "humaneval_plus",
     {
@@ -103,7 +106,10 @@ class ScriptedModel(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body | {"authorization": self.headers["Authorization"]})
-        status, text, finish_reason = self.server.script(body)
+        if len(body.get("stop") or ()) > MOST_STOP_STRINGS:
+            status, text, finish_reason = 400, f"List should have at most {MOST_STOP_STRINGS} items", None
+        else:
+            status, text, finish_reason = self.server.script(body)
         self.send_response(status)
         self.end_headers()
         pieces = [(text[:9], None), (text[9:], finish_reason)]
@@ -170,6 +176,27 @@ def test_a_model_with_no_template_continues_the_prompt(suites):
         job.run()
     (row,) = job.reports["evaluation"]["rows"]
     assert (row["prompting"], row["pass_at_1"]) == ("completion", 1)
+
+
+@pytest.mark.parametrize(
+    ("suite", "text", "kept", "truncated"),
+    [
+        *(
+            ("humaneval_plus", f"  pass{stop}x", "  pass", False)  # Each stop arrives split over two events.
+            for stop in ("\nif __name__", "\nprint(", "\ndef ", "\nclass ", "\nimport ", "\nfrom ", "\nassert ")
+        ),
+        ("humaneval_plus", "    return x\nassert x\nprint(x)", "    return x", False),
+        ("humaneval_plus", "    def inner():\n    import", "    def inner():\n    import", True),
+        ("mbpp_plus", 'import re\ndef f(): 0\n"""', "import re\ndef f(): 0", False),
+        ("mbpp_plus", "def f(): 0\ndef main(): 0", "def f(): 0", False),
+    ],
+)
+def test_a_continuation_ends_at_the_first_of_its_suites_stops(suite, text, kept, truncated):
+    with serving_on_loopback(ScriptedModel, script=lambda _: (200, text, "length"), requests=[]) as url:
+        generator = Generator(Server(url, "key", "model", 60))
+        generator.chat = False
+        answers = generator.answers([Task(suite, DOUBLE.problem)], Mode(name="greedy"), 16, 0, lambda _: None)
+    assert answers == [Answer(DOUBLE.prompt + kept, truncated)]
 
 
 @slow

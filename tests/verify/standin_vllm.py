@@ -57,7 +57,9 @@ class Handler(BaseHTTPRequestHandler):
             hang()
         if FAULT == "dies_on_request":
             die("AttributeError: '_OpNamespace' '_C' object has no attribute 'cpu_gemm_wna16'")
-        if "prompt_logprobs" in body and FAULT == "overflows":
+        if isinstance(body.get("stop"), list) and len(body["stop"]) > 4:
+            self.answer({"error": {"message": "List should have at most 4 items after validation"}}, 400)
+        elif "prompt_logprobs" in body and FAULT == "overflows":
             self.answer({"error": {"message": "Out of range float values are not JSON compliant: nan"}}, 400)
         elif "prompt_logprobs" in body:
             self.answer({"choices": [{"prompt_logprobs": prompt_logprobs(body["prompt"])}]})

@@ -93,7 +93,8 @@ class Generator:
         body = {"model": self._server.model, "stream": True, **sampling, **_prompt(task, mode, chat)}
         async with client.stream("POST", "/v1/chat/completions" if chat else "/v1/completions", json=body) as response:
             if response.is_success:
-                text, truncated = await self._read_stream(response)
+                stops = [] if chat else _STOPS + _SUITE_STOPS[task.suite]
+                text, truncated = await self._read_stream(response, stops)
                 return Answer(_after_thinking(text) if chat else task.prompt + text, truncated)
             refusal = (await response.aread()).decode(errors="replace")
         if chat and "must provide a chat template" in refusal and not mode.chat_template_kwargs:
@@ -106,8 +107,9 @@ class Generator:
         hint = "Check the mode's settings and serve.max_model_len." if response.is_client_error else _LOG_HINT
         raise QuantkilnError("evaluation_refused", message, hint, "evaluate")
 
-    async def _read_stream(self, response: httpx.Response) -> tuple[str, bool]:
-        parts: list[str] = []
+    async def _read_stream(self, response: httpx.Response, stops: Sequence[str]) -> tuple[str, bool]:
+        """vLLM 0.35 refuses more than four stop strings, so the text is cut here. Hanging up ends the generation."""
+        text = ""
         finish_reason = line = None
         async for line in response.aiter_lines():
             if not line.startswith("data: {"):
@@ -117,18 +119,20 @@ class Generator:
             if "error" in event:
                 break
             for choice in event["choices"]:
-                parts.append(choice.get("text") or choice.get("delta", {}).get("content") or "")
+                text += choice.get("text") or choice.get("delta", {}).get("content") or ""
                 finish_reason = choice.get("finish_reason") or finish_reason
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                return text[: min(found)], False
         # Half an answer would be scored as a wrong one.
         if finish_reason in (None, "abort", "error"):
             message = f"vLLM broke off an answer to a coding task. {(line or '')[:400]}".strip()
             raise QuantkilnError("evaluation_interrupted", message, _LOG_HINT)
-        return "".join(parts), finish_reason == "length"
+        return text, finish_reason == "length"
 
 
 def _prompt(task: Task, mode: Mode, chat: bool) -> dict[str, Any]:
     if not chat:
-        return {"prompt": task.prompt, "stop": _STOPS + _SUITE_STOPS[task.suite]}
+        return {"prompt": task.prompt}
     message = {"role": "user", "content": f"{_INSTRUCTION}\n```python\n{task.prompt.strip()}\n```"}
     return {"messages": [message], "chat_template_kwargs": mode.chat_template_kwargs}
 
