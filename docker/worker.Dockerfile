@@ -31,9 +31,16 @@ ARG VLLM_VERSION=0.35.0
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends bubblewrap \
  && rm -rf /var/lib/apt/lists/*
-# vLLM pins its own torch and FastAPI.
+# vLLM pins its own torch and FastAPI. The project's pins hold only for the version that they were made for.
+COPY requirements/vllm.in requirements/vllm.txt /tmp/
 RUN uv venv --python /usr/bin/python3 /opt/vllm \
- && uv pip install --python /opt/vllm "vllm[bench]==${VLLM_VERSION}"
+ && if grep --quiet --line-regexp "vllm==${VLLM_VERSION}" /tmp/vllm.txt; \
+    then uv pip install --python /opt/vllm --no-deps --requirements /tmp/vllm.txt; \
+    else uv pip install --python /opt/vllm --requirements /tmp/vllm.in "vllm[bench]==${VLLM_VERSION}"; fi
+# Without FlashInfer's compiled kernels, the first boot downloads and compiles them. A build sees no GPU, and there
+# vLLM 0.35's command line fails unless it is told of a device. The kernels follow torch's CUDA version all the same.
+ARG VLLM_DOWNLOAD_KERNELS=true
+RUN if [ "${VLLM_DOWNLOAD_KERNELS}" = true ]; then VLLM_TARGET_DEVICE=cpu /opt/vllm/bin/vllm download-kernels; fi
 RUN --mount=target=/source \
     uv pip install --python /opt/quantkiln --constraints /source/requirements/dev.txt "/source[postgres,s3]"
 ENV HOME=/data/home QUANTKILN_HOME=/data/home QUANTKILN_VLLM=/opt/vllm/bin/vllm
