@@ -3,11 +3,22 @@ methods are changed in place."""
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.int8 import Int8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.quantization import auto_gptq
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_mxfp4 as mxfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_nvfp4 as nvfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w8a8_fp8 as fp8,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w8a8_int8 as int8,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as wna16,
@@ -41,7 +52,25 @@ def _gptq_weight(method, layer, name):
 
 def _wna16_weight(method, layer, name):
     packed, scales = (getattr(layer, f"{name}_weight_{part}").data for part in ("packed", "scale"))
-    return unpack.integers(packed, scales, method.num_bits)
+    zero_points = None if method.symmetric else getattr(layer, f"{name}_weight_zero_point").data
+    return unpack.integers(packed, scales, method.num_bits, zero_points)
+
+
+def _eight_bit_weight(method, layer, name):
+    block_rows, _ = method.weight_quant.block_structure or (1, None)
+    values, scales = (getattr(layer, f"{name}_{part}").data for part in ("weight", "weight_scale"))
+    return unpack.eight_bit(values, scales, block_rows)
+
+
+def _mxfp4_weight(method, layer, name):
+    return unpack.mxfp4(*(getattr(layer, f"{name}_weight_{part}").data for part in ("packed", "scale")))
+
+
+def _start_mxfp4(method, moe):
+    """This method has no function that selects a backend. Its constructor would announce Marlin."""
+    mxfp4.CompressedTensorsMoEMethod.__init__(method, moe)
+    method.group_size = 32
+    method.mxfp4_backend, method.experts_cls = _select(mxfp4.Mxfp4MoeBackend.EMULATION, "MxFp4")()
 
 
 def _nvfp4_weight(method, layer, name):
@@ -76,6 +105,12 @@ def _replace_arithmetic(method_class, weight):
 def install():
     auto_gptq.select_wna16_moe_backend = wna16.select_wna16_moe_backend = _select(WNA16MoEBackend.EMULATION, "WNA16")
     nvfp4.select_nvfp4_moe_backend = _select(NvFp4MoeBackend.EMULATION, "NvFp4")
+    fp8.select_fp8_moe_backend = _select(Fp8MoeBackend.TRITON, "Fp8")
+    int8.select_int8_moe_backend = _select(Int8MoeBackend.TRITON, "Int8")
+    mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod.__init__ = _start_mxfp4
+    _replace_arithmetic(fp8.CompressedTensorsW8A8Fp8MoEMethod, _eight_bit_weight)
+    _replace_arithmetic(int8.CompressedTensorsW8A8Int8MoEMethod, _eight_bit_weight)
+    _replace_arithmetic(mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod, _mxfp4_weight)
     _replace_arithmetic(auto_gptq.AutoGPTQMoEMethod, _gptq_weight)
     _replace_arithmetic(wna16.CompressedTensorsWNA16MoEMethod, _wna16_weight)
     _replace_arithmetic(nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod, _nvfp4_weight)
