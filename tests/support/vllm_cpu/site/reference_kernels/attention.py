@@ -33,7 +33,6 @@ def _forward(backend, layer, query, key, value, kv_cache, attn_metadata, output,
     plain = attn_metadata.causal is True and backend.alibi_slopes is None and backend.sinks is None
     if not plain or backend.kv_cache_dtype == "fp8_e5m2":
         raise NotImplementedError("The reference attention is plain and causal, over E4M3.")
-    logger.info_once("Using ReferenceFp8Attention for the FP8 KV cache")
     starts = attn_metadata.query_start_loc.tolist()
     for request, length in enumerate(attn_metadata.seq_lens.tolist()):
         blocks = attn_metadata.block_table[request, : -(-length // kv_cache.shape[2])]
@@ -62,7 +61,9 @@ def _isa(dtype, block_size, head_size=None, kv_cache_dtype=None):
 
 def _start_builder(builder, *args, **kwargs):
     _native_start(builder, *args, **kwargs)
-    builder.kv_cache_dtype = "auto"
+    if cpu_attn.is_quantized_kv_cache(builder.kv_cache_dtype):
+        logger.info_once("Using ReferenceFp8Attention for the FP8 KV cache")
+        builder.kv_cache_dtype = "auto"
 
 
 def install():
