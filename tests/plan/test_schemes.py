@@ -72,7 +72,7 @@ def test_rules_with_one_method_may_share_a_fused_layer(plan):
         ({}, {"rules": [rule("embed_tokens")]}, "rule_matches_nothing", "rules.0.match", "never quantized"),
         ({}, {"rules": [rule("mlp"), rule("up_proj", "awq")]}, "rule_matches_nothing", "rules.1.match", "earlier"),
         ({}, {"rules": [rule("re:(")]}, "invalid_pattern", "rules.0.match", "RE2"),
-        ({}, {"rules": [rule("mlp", "nvfp4")], "backend": "llmcompressor"}, "backend_mismatch", "rules", "backend: auto"),
+        ({}, {"rules": [rule("mlp", "nvfp4")], "backend": "llmcompressor"}, "backend_mismatch", "rules", "auto"),
         ({}, {"kv_cache": "fp8", "method": {"format": "gptq"}}, "format_mismatch", "method.format", "Remove"),
         ({}, {"method": ASYMMETRIC | {"bits": 8}}, "scheme_unsupported", "method.symmetric", "only at 4 bits"),
         ({"model_type": "mixtral"}, {"method": "awq"}, "backend_mismatch", "method", "cannot calibrate the Mixtral"),

@@ -16,22 +16,21 @@ import numpy as np
 import pytest
 
 from app.core.errors import QuantkilnError
+from app.core.families import FAMILIES
 from app.core.hardware import Gpu
-from app.core.model.families import FAMILIES
 from app.core.proof.behaviour import Topic, questions
-from app.core.proof.workloads import points_of
 from app.core.protocol import StepRequest
 from app.core.serving import build_serve_command, builder
 from app.core.spec.evaluate import Mode, Suite
 from app.core.spec.proof import WorkloadName
+from app.core.workloads import points_of
 from tests.support.hub_server import serving_on_loopback
 from tests.support.shapes import shaped_model
 from tests.support.steps import Build
 from tests.support.vllm_installed import refusals_of
 from workers.steps.evaluate import generation
 from workers.steps.evaluate.suites import Task
-from workers.steps.verify import adapt
-from workers.steps.verify import load as benchmark
+from workers.steps.verify import adapt, benchmark
 from workers.steps.verify.client import RefusedError, VllmClient
 
 pytestmark = pytest.mark.slow
@@ -46,6 +45,7 @@ JOBS = {
     "plain": ("llama", {}),
     "every-option": ("qwen3_5", {"serve": EVERY_SERVE_OPTION, "trust_remote_code": True}),
     "other-values": ("llama", {"serve": {"dtype": "bfloat16", "enable_prefix_caching": False, "unified_memory": True}}),
+    "cached": ("llama", {"kv_cache": "fp8"}),
     "wrapped": ("qwen3_5_text", {"save_format": "full_wrapper"}),
 }
 PARSERS = {

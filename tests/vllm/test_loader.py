@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from app.core.proof.vllm_log import EXPERT_INPUT_SCALES_MISSING, ONLY_OPTIONAL_WEIGHTS_MISSING, known_failure
 from app.core.protocol import REQUEST_FILE, StepRequest
 from app.core.serving import build_serve_command
+from tests.support.schemes import RECIPES
 from tests.support.steps import SMALL_JOB, Build
 from tests.support.tiny_models import VOCABULARY, copy_of, tiny_model
 from tests.support.vllm_installed import UNQUANTIZED, configure_in_vllm, load_in_vllm, require_vllm
@@ -37,6 +39,8 @@ EXPERTS = r"\.routed_experts$"
 SHARED_EXPERT_ALIASES = r"\.mlp\.experts\._shared_experts\._layer\."
 # vLLM 0.35 gives GPTQ experts biases that default to zero, and then wants them from the checkpoint.
 EXPERT_BIASES = r"\.routed_experts\.w(13|2)_bias$"
+# It also wants activation scales from experts whose activations keep 16 bits.
+EXPERT_INPUT_SCALES = r"\.routed_experts\.w(13|2)_input_global_scale$"
 # Only speculative decoding loads the multi-token predictor, and vLLM 0.35 takes GPTQ's groups to be in order.
 NEVER_LOADED = r"^mtp\.|\.g_idx$"
 
@@ -48,40 +52,53 @@ def everywhere(linear, experts):
 GPTQ = everywhere("AutoGPTQLinearMethod", "AutoGPTQMoEMethod")
 PACKED = everywhere("CompressedTensorsWNA16", "CompressedTensorsWNA16MoEMethod")
 NVFP4 = everywhere("CompressedTensorsW4A4Fp4", "CompressedTensorsW4A4Nvfp4MoEMethod")
-# A recipe's part of the spec, its schemes, and the parameters of its experts that no checkpoint fills.
-RECIPES = {
-    "gptq": ({"method": {"format": "gptq"}}, GPTQ, (EXPERT_BIASES,)),
-    "packed": ({"method": {"format": "compressed-tensors"}}, PACKED, ()),
-    "nvfp4": ({"method": "nvfp4"}, NVFP4, ()),
+FP8 = everywhere("CompressedTensorsW8A8Fp8", "CompressedTensorsW8A8Fp8MoEMethod")
+INT8 = everywhere("CompressedTensorsW8A8Int8", "CompressedTensorsW8A8Int8MoEMethod")
+FIRST_MLP = {r"layers\.0\.mlp\..*_proj$": INT8[""], r"layers\.0\.mlp.*\.routed_experts$": INT8[EXPERTS]}
+# For each recipe, these are its schemes, and the parameters of its experts that no checkpoint fills.
+EXPECTED = {
+    "gptq": (GPTQ, (EXPERT_BIASES,)),
+    **dict.fromkeys(("int8-weights", "asymmetric", "awq"), (PACKED, ())),
+    **dict.fromkeys(("nvfp4", "nvfp4-gptq"), (NVFP4, ())),
+    "nvfp4-weights": (NVFP4, (EXPERT_INPUT_SCALES,)),
+    **dict.fromkeys(("fp8", "fp8-block"), (FP8, ())),
+    "int8": (INT8, ()),
+    "mixed": ({r"self_attn\.|lm_head$": FP8[""]} | NVFP4, ()),
+    "mixed-solved": ({r"self_attn\.": FP8[""], "lm_head$": PACKED[""]} | FIRST_MLP | PACKED, ()),
 }
 
 
-def case_of(model_type, spec, schemes, optional_in_experts):
+def case_of(model_type, recipe):
+    spec, (schemes, optional_in_experts) = RECIPES[recipe], EXPECTED[recipe]
     unfilled = optional_in_experts if "moe" in model_type else ()
     aliases = (SHARED_EXPERT_ALIASES,) if model_type == "qwen2_moe" else ()
-    return Case(model_type, spec, schemes, false_alarms=unfilled + aliases, unfilled=unfilled)
+    if model_type == "cohere2_moe" and "rules" in spec:  # vLLM gives this family no head of its own.
+        spec = spec | {"rules": spec["rules"][:-1]}
+    return Case(model_type, spec, schemes, unfilled + aliases, unfilled, spec.get("kv_cache", "auto"))
 
 
 MLP_ONLY = {"modules": {"preset": "mlp_only"}}
 CASES = {
-    f"{model_type}-{name}": case_of(model_type, *recipe)
+    f"{model_type}-{name}": case_of(model_type, name)
     for model_type in ("llama", "qwen3_moe", "qwen2_moe", "cohere2_moe", "qwen3_5")
-    for name, recipe in RECIPES.items()
+    for name in RECIPES
 } | {
     "llama-gptq-8-bits": Case("llama", {"method": {"bits": 8, "group_size": 32}}, GPTQ),
     "qwen3_5-gptq-mlp-only": Case("qwen3_5", MLP_ONLY, {r"_attn\.": UNQUANTIZED} | GPTQ),
     "qwen3_5-nvfp4-mlp-only": Case("qwen3_5", MLP_ONLY | {"method": "nvfp4"}, {r"_attn\.": UNQUANTIZED} | NVFP4),
+    **{f"{name}-fp8": Case(name, {"method": "fp8"}, FP8) for name in ("gemma2", "mixtral", "granitemoe", "phi3")},
+    "qwen3-tied-head": Case("qwen3", RECIPES["mixed"], EXPECTED["mixed"][0], kv_cache_dtype="fp8"),
     "qwen3_5_text-full-wrapper": Case("qwen3_5_text", {"save_format": "full_wrapper"}, GPTQ),
 }
 
 LAYER = "model.layers.0"
 # The case that is spoiled, and what becomes of the tensors whose names begin so. None drops them.
 SPOILED = {
-    "no-norm": ("llama-packed", "model.norm.weight", None),
-    "no-key-scales": ("llama-packed", f"{LAYER}.self_attn.k_proj.weight_scale", None),
-    "no-expert": ("qwen3_moe-packed", f"{LAYER}.mlp.experts.1.", None),
-    "no-shared-expert": ("qwen2_moe-packed", f"{LAYER}.mlp.shared_expert.down_proj.", None),
-    "wrong-shape": ("llama-packed", f"{LAYER}.mlp.down_proj.weight_scale", lambda tensor: tensor[:, :1]),
+    "no-norm": ("llama-int8-weights", "model.norm.weight", None),
+    "no-key-scales": ("llama-int8-weights", f"{LAYER}.self_attn.k_proj.weight_scale", None),
+    "no-expert": ("qwen3_moe-int8-weights", f"{LAYER}.mlp.experts.1.", None),
+    "no-shared-expert": ("qwen2_moe-int8-weights", f"{LAYER}.mlp.shared_expert.down_proj.", None),
+    "wrong-shape": ("llama-int8-weights", f"{LAYER}.mlp.down_proj.weight_scale", lambda tensor: tensor[:, :1]),
     "wrong-dtype": ("llama-nvfp4", f"{LAYER}.mlp.down_proj.weight_scale", lambda tensor: tensor.float()),
 }
 
@@ -186,3 +203,9 @@ def test_a_config_alone_gives_the_context_that_vllm_derives(tmp_path):
     )
     assert [result.max_model_len for result in results.values()] == [2048, 8192, None]
     assert "greater than the derived max_model_len" in results["too-long"].error
+
+
+def test_the_product_knows_every_false_alarm_of_weight_tracking(loaded):
+    codes = {known_failure([loaded[name].error]).problem.code for name, case in CASES.items() if case.false_alarms}
+    assert codes == {ONLY_OPTIONAL_WEIGHTS_MISSING, EXPERT_INPUT_SCALES_MISSING}
+    assert known_failure([loaded["no-norm"].error]).problem.code == "vllm_weights_missing"
