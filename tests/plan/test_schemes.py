@@ -81,6 +81,8 @@ def test_rules_with_one_method_may_share_a_fused_layer(plan):
         ({}, {"rules": [rule("lm_head", BLOCK)]}, "scheme_unsupported", "rules.0.method", "cannot load lm_head"),
         ({"model_type": "cohere2_moe"}, {"rules": [rule("lm_head")]}, "scheme_unsupported", "rules", "its embeddings"),
         ({}, {"method": "int8", "serve": {"gpu": "B200"}}, "scheme_unsupported", "method", "older than Blackwell"),
+        ({}, {"method": "mxfp4", "serve": {"gpu": "T4"}}, "scheme_unsupported", "method", "Ampere or later"),
+        ({}, {"method": "mxfp4", "serve": {"dtype": "float16"}}, "scheme_unsupported", "serve.dtype", "bfloat16"),
         ({}, {"method": "fp8", "serve": {"gpu": "V100"}}, "scheme_unsupported", "method", "Turing or later"),
         ({}, {"kv_cache": "fp8", "serve": {"gpu": 7.5}}, "scheme_unsupported", "kv_cache", "remove kv_cache"),
         ({}, {"method": "nvfp4", "serve": {"vllm_version": "0.13"}}, "vllm_too_old", "serve.vllm_version", "0.14"),

@@ -10,6 +10,8 @@ RECIPES = {
     "nvfp4": {"method": "nvfp4"},
     "nvfp4-weights": {"method": {"type": "nvfp4", "activations": False}},
     "nvfp4-gptq": {"method": {"type": "nvfp4", "algorithm": "gptq"}},
+    "mxfp4": {"method": "mxfp4"},
+    "mxfp4-rtn": {"method": {"type": "mxfp4", "algorithm": "rtn"}},
     "fp8": {"method": "fp8"},
     "fp8-block": {"method": {"type": "fp8", "granularity": "block"}},
     "int8": {"method": "int8"},

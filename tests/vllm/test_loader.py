@@ -54,6 +54,7 @@ PACKED = everywhere("CompressedTensorsWNA16", "CompressedTensorsWNA16MoEMethod")
 NVFP4 = everywhere("CompressedTensorsW4A4Fp4", "CompressedTensorsW4A4Nvfp4MoEMethod")
 FP8 = everywhere("CompressedTensorsW8A8Fp8", "CompressedTensorsW8A8Fp8MoEMethod")
 INT8 = everywhere("CompressedTensorsW8A8Int8", "CompressedTensorsW8A8Int8MoEMethod")
+MXFP4 = everywhere("CompressedTensorsW4A4Mxfp4", "CompressedTensorsW4A4Mxfp4MoEMethod")
 FIRST_MLP = {r"layers\.0\.mlp\..*_proj$": INT8[""], r"layers\.0\.mlp.*\.routed_experts$": INT8[EXPERTS]}
 # For each recipe, these are its schemes, and the parameters of its experts that no checkpoint fills.
 EXPECTED = {
@@ -62,6 +63,7 @@ EXPECTED = {
     **dict.fromkeys(("nvfp4", "nvfp4-gptq"), (NVFP4, ())),
     "nvfp4-weights": (NVFP4, (EXPERT_INPUT_SCALES,)),
     **dict.fromkeys(("fp8", "fp8-block"), (FP8, ())),
+    **dict.fromkeys(("mxfp4", "mxfp4-rtn"), (MXFP4, ())),
     "int8": (INT8, ()),
     "mixed": ({r"self_attn\.|lm_head$": FP8[""]} | NVFP4, ()),
     "mixed-solved": ({r"self_attn\.": FP8[""], "lm_head$": PACKED[""]} | FIRST_MLP | PACKED, ()),
