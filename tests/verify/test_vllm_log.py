@@ -1,10 +1,10 @@
-"""The lines are as vLLM 0.26 and 0.32 format them."""
+"""The lines are as vLLM 0.26, 0.32 and 0.35 format them."""
 
 import pytest
 
+from app.core.assignment import Assignment
 from app.core.proof.kernels import arithmetic_verified
 from app.core.proof.vllm_log import explain_death, read_facts
-from app.core.spec import Gptq, Nvfp4
 
 ENGINE = "(EngineCore pid=41) "
 ECHO = (
@@ -15,6 +15,12 @@ CANCELLED = "(APIServer pid=40) asyncio.exceptions.CancelledError"
 
 def info(text):
     return f"{ENGINE}INFO 01-01 10:00:00 [core.py:117] {text}"
+
+
+def assigning(*methods, experts=0):
+    """The method at the index `experts` has the experts too."""
+    layers = [["mlp.down_proj", *["mlp.experts"] * (index == experts)] for index in range(len(methods))]
+    return Assignment(groups=[{"method": one, "layers": own} for one, own in zip(methods, layers, strict=True)])
 
 
 def error(text):
@@ -50,6 +56,11 @@ def error(text):
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "vllm_out_of_memory", "GPUs"),
         ("KeyError: 'invalid tool call parser: x (chose from { hermes })'", "vllm_parser_unavailable", "null"),
         ("vllm: error: unrecognized arguments: --language-model-only", "vllm_too_old", "Upgrade"),
+        (
+            "torch.AcceleratorError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
+            "vllm_driver_too_old",
+            "13.2",
+        ),
         ("AssertionError: shapes differ", "vllm_crashed", "log"),
     ],
 )
@@ -80,7 +91,7 @@ def test_facts_are_read_from_a_boot():
     )
     assert [kernel.name for kernel in facts.kernels] == ["MacheteLinearKernel", "MARLIN experts"]
     assert (facts.dtype, facts.kv_cache_tokens) == ("float16", 1_234_560)
-    assert arithmetic_verified([Gptq(bits=8).treatment().scheme], facts.kernels) == "W8A16"
+    assert arithmetic_verified(assigning({"bits": 8}), facts.kernels) == "W8A16"
 
 
 @pytest.mark.parametrize(
@@ -98,4 +109,37 @@ def test_facts_are_read_from_a_boot():
 def test_fp4_activations_count_only_when_every_kernel_has_them(linear, experts, verified):
     lines = [info(f"Using {linear} for NVFP4 GEMM")] * bool(linear)
     lines += [info(f"Using '{experts}' NvFp4 MoE backend out of potential backends: ['MARLIN'].")] * bool(experts)
-    assert arithmetic_verified([Nvfp4(type="nvfp4").treatment().scheme], read_facts(lines).kernels) == verified
+    assert arithmetic_verified(assigning("nvfp4"), read_facts(lines).kernels) == verified
+
+
+FP8_LINEAR = "linear    |    61 | CutlassFP8ScaledMMLinearKernel"
+FP4_LINEAR = "linear | 4 | CutlassNvFp4LinearKernel"
+HUMMING = "linear | 60 | HummingNvFp4LinearKernel"
+
+
+@pytest.mark.parametrize(
+    ("methods", "rows", "verified"),
+    [
+        (["gptq"], ["linear    |    90 | HummingLinearKernel     ", "linear | 30 | MacheteLinearKernel"], "W4A16"),
+        (["fp8"], [FP8_LINEAR, "moe | 2 | TritonExperts [w=float8_e4m3fn, a=float8_e4m3fn]"], "W8A8"),
+        (["fp8"], ["linear | 8 | MarlinFP8ScaledMMLinearKernel"], "weights only"),
+        (["int8"], ["linear | 4 | TritonInt8ScaledMMLinearKernel", "moe | 2 | TritonExperts [w=int8, a=int8]"], "W8A8"),
+        (["nvfp4"], [HUMMING], "weights only"),
+        (["nvfp4"], [FP4_LINEAR, "moe | 2 | CutlassExpertsFp4 [w=nvfp4, a=nvfp4]"], "W4A4"),
+        (["nvfp4"], [FP4_LINEAR, "moe | 2 | TritonExperts [w=nvfp4, a=none]"], "weights only"),
+        (["mxfp4"], ["linear | 4 | FlashInferMxFp4LinearKernel", "moe | 2 | MarlinExperts"], "weights only"),
+        (["nvfp4", "fp8"], [FP8_LINEAR, HUMMING, "moe | 2 | HummingIndexedExperts"], "NVFP4 weights only + FP8 W8A8"),
+        (["fp8", "nvfp4"], [FP8_LINEAR, HUMMING, "moe | 2 | FutureExperts"], "FP8 weights only + NVFP4 weights only"),
+    ],
+)  # fmt: skip
+def test_kernels_are_read_from_the_table_of_backends(methods, rows, verified):
+    table = [
+        "Backends selected for TransformersForCausalLM (/checkpoint):",
+        "  layer     | count | backend                        | modules",
+        "  attention |    30 | FLASH_ATTN [kv_cache=fp8]      | model.layers.[0-29].self_attn.attn",
+        "  linear    |     1 | unquantized [w=bfloat16]       | lm_head",
+        *(f"  {row} | model.layers.[0-29].mlp.{{down_proj,gate_up_proj}}" for row in rows),
+    ]
+    kernels = read_facts(list(map(info, table))).kernels
+    assert [kernel.name for kernel in kernels] == [row.split("|")[2].split()[0] for row in rows]
+    assert arithmetic_verified(assigning(*methods), kernels) == verified

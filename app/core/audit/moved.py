@@ -20,6 +20,9 @@ SUSPECT_ERROR = 0.08  # A row or group with less squared relative error than thi
 SECOND_LOOKS = 32  # At most this many rows, and this many groups, of a panel are looked at again.
 UNRELATED = 0.3  # Weights with a lower cosine or slope do not follow the source's.
 PROPORTIONAL = 0.9  # Weights with a higher cosine are a multiple of the source's.
+# Among the billions of small groups in a large model, some follow the source's, or fail to, by chance.
+FEW_WEIGHTS = 32
+PROPORTIONAL_IN_FEW = 0.98
 SCATTERED_SHARE = 0.04
 OFFSET_SHARE = 0.7  # A group is shifted when one common offset explains more than this of its squared error.
 _UNCAPPED_SHARE = 0.85
@@ -202,7 +205,8 @@ class MovedInspector(Inspector):
             return True
         gain = np.linalg.norm(decoded_bulk) / size
         cosine = bulk @ decoded_bulk / (gain * size * size)
-        if abs(cosine) > PROPORTIONAL:
+        few = len(source) < FEW_WEIGHTS
+        if abs(cosine) > (PROPORTIONAL_IN_FEW if few else PROPORTIONAL):
             slope = gain * cosine
             if not self._slopes.part[0] <= slope <= self._slopes.part[1]:
                 return True
@@ -213,7 +217,7 @@ class MovedInspector(Inspector):
         peaks = np.maximum.reduceat(np.abs(decoded), starts).repeat(self._decoder.group_size)[: len(source)]
         piled = np.mean(np.abs(decoded) > 0.85 * peaks) > 0.25 or np.mean(decoded == 0) > 0.5
         by_chance = cosine < 0.05 + 4 / len(source) ** 0.5
-        return bool(trust_unrelated and by_chance and gain < 1.6 and not piled)
+        return bool(trust_unrelated and not few and by_chance and gain < 1.6 and not piled)
 
 
 def _worst(suspect: Array, badness: Array) -> list[int]:

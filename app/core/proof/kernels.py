@@ -4,13 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from app.core.assignment import Assignment, Group
 from app.core.schemes import Scheme
 
 WEIGHTS_ONLY = "weights only"
 EMULATED = "emulated"
 
 # vLLM 0.35 prints a table, with rows such as `moe | 48 | TritonExperts [w=float8_e4m3fn, a=float8_e4m3fn] | names`.
-_TABLE_ROW = re.compile(r"\b(?:linear|moe) +\| +\d+ \| (?!unquantized)(?P<name>\w+)(?: \[(?P<context>[^\]]*)\])? *\|")
+_TABLE_ROW = re.compile(
+    r"\b(?P<kind>linear|moe) +\| +\d+ \| (?!unquantized)(?P<name>\w+)(?: \[(?P<context>[^\]]*)\])? *\|"
+)
 # Up to 0.32, each choice has a line of its own.
 _LINEAR_LINE = re.compile(
     r"(?:Using|Selected) (?P<name>\w+) for (?P<context>\w*GPTQ\w*LinearMethod|CompressedTensors\w+|\w+FP4 GEMM)"
@@ -30,6 +33,7 @@ _INPUT_TYPE = re.compile(r"\ba=(\w+)")
 class Kernel:
     name: str
     context: str = ""  # The log says this beside the name: the scheme's class, or the types of weights and inputs.
+    for_experts: bool = False
 
     @property
     def quantizes_inputs(self) -> bool:
@@ -43,24 +47,27 @@ class Kernel:
 
 
 def kernels_in(log: str) -> list[Kernel]:
-    found = [Kernel(row["name"], row["context"] or "") for row in _TABLE_ROW.finditer(log)]
+    found = [Kernel(row["name"], row["context"] or "", row["kind"] == "moe") for row in _TABLE_ROW.finditer(log)]
     if not found:
         found = [Kernel(line["name"], line["context"]) for line in _LINEAR_LINE.finditer(log)]
         lines = (line for pattern in _EXPERT_LINES for line in pattern.finditer(log))
-        found += [Kernel(f"{line['name']} experts", line["context"]) for line in lines]
+        found += [Kernel(f"{line['name']} experts", line["context"], for_experts=True) for line in lines]
     return list({(kernel.name.lower(), kernel.context): kernel for kernel in found}.values())
 
 
-def arithmetic_verified(schemes: Sequence[Scheme], kernels: Sequence[Kernel]) -> str:
+def arithmetic_verified(assignment: Assignment, kernels: Sequence[Kernel]) -> str:
     """Such as `W8A8`, or for several schemes `FP8 W8A8 + NVFP4 weights only`."""
+    schemes = assignment.schemes
     if len(schemes) == 1:
         return _arithmetic_of(schemes[0], kernels)
-    # A kernel that no scheme claims is held against them all, so that it cannot flatter any.
+    # A kernel that no scheme claims is held against each that it may have run, so that it cannot flatter any.
     unclaimed = [kernel for kernel in kernels if not any(map(kernel.is_for, schemes))]
-    each = (
-        f"{scheme.short_name} {_arithmetic_of(scheme, [*unclaimed, *(one for one in kernels if one.is_for(scheme))])}"
-        for scheme in schemes
-    )
+    each = []
+    for group in assignment.groups:
+        scheme = group.method.treatment().scheme
+        own = [kernel for kernel in kernels if kernel in unclaimed or kernel.is_for(scheme)]
+        own = [kernel for kernel in own if _has_layers_for(group, kernel)]
+        each.append(f"{scheme.short_name} {_arithmetic_of(scheme, own)}")
     return " + ".join(dict.fromkeys(each))
 
 
@@ -76,3 +83,7 @@ def _arithmetic_of(scheme: Scheme, kernels: Sequence[Kernel]) -> str:
         return WEIGHTS_ONLY
     emulated = any("emulation" in kernel.name.lower() for kernel in kernels)
     return f"{scheme.arithmetic}, {EMULATED}" if emulated else scheme.arithmetic
+
+
+def _has_layers_for(group: Group, kernel: Kernel) -> bool:
+    return any(layer.endswith(".experts") == kernel.for_experts for layer in group.layers or ())

@@ -114,6 +114,13 @@ _CAUSES = (
         "Upgrade the verify pool's vLLM.",
     ),
     _Cause(
+        r"provided PTX was compiled with an unsupported toolchain",
+        "vllm_driver_too_old",
+        "The NVIDIA driver is too old for a kernel that this checkpoint needs",
+        "Upgrade the driver to one for the CUDA that vLLM was built with (13.2 for vLLM 0.35), or install that CUDA's "
+        "forward-compatibility libraries and set VLLM_ENABLE_CUDA_COMPATIBILITY=1 on the worker.",
+    ),
+    _Cause(
         r"Failed to find a kernel that can implement|No \w+ MoE backend supports|is not supported for the current GPU",
         "vllm_no_kernel",
         "vLLM has no kernel for this checkpoint on this hardware",

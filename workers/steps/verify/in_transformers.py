@@ -51,7 +51,7 @@ def _check(context: StepContext, baseline: Baseline | None, folder: Path) -> Non
         gpu=torch.cuda.get_device_name() if gpus else None,
         gpu_count=gpus,
         dtype=dtype,
-        verified=arithmetic_verified(plan.assignment.schemes, kernels=[]),
+        verified=arithmetic_verified(plan.assignment, kernels=[]),
         versions={"transformers": transformers.__version__, "torch": torch.__version__, "quantkiln": app.__version__},
         startup_seconds=round(time.monotonic() - began, 1),
         notes=[_NOT_SERVED],

@@ -158,7 +158,7 @@ class VllmSession:
     def _runtime(self, server: Server) -> Runtime:
         facts, version = read_facts(server.process.lines), server.version
         published = build_serve_command(self.spec, self.context.plan, server.command.model)
-        verified = arithmetic_verified(self.context.plan.assignment.schemes, facts.kernels)
+        verified = arithmetic_verified(self.context.plan.assignment, facts.kernels)
         notes = {_WEIGHTS_ONLY: WEIGHTS_ONLY in verified, _TRACKED_APART: self.concessions.without_weight_tracking}
         return Runtime(
             engine="vllm",
