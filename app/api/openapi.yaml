@@ -85,6 +85,7 @@ examples:
       experts: 0
       context_length: 8192
     method: &method {type: gptq, bits: 4, group_size: 64}
+    assignment: {groups: [{method: *method, layers: [model.layers.0.mlp.down_proj, model.layers.0.mlp.gate_up_proj]}]}
     backend: stream
     save_format: native
     output:

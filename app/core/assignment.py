@@ -19,7 +19,7 @@ class Group(Record):
     """The method, with its defaults resolved."""
     layers: list[str] | None = None
     """The layers that vLLM builds, in the source's names: `qkv_proj` for q, k and v, and `experts` for all of a
-    block's experts. Null in a plan made by 0.1.0, where it means all that the spec's `modules` selects."""
+    block's experts. Null in a plan from before assignments, where it means all that the spec's `modules` selects."""
 
 
 class Assignment(Record):

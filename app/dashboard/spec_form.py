@@ -23,7 +23,7 @@ MORE = "more"
 _DEFAULTS: dict[str, Any] = Spec(model="-", evaluate=Evaluate()).model_dump(mode="json") | {"model": None}
 for _kind, _method in METHODS.items():
     _DEFAULTS["method"] = _method(type=_kind).model_dump() | _DEFAULTS["method"]
-_RULE_ARROW = " -> "
+_RULE_ARROW = "->"
 
 
 def default_of(field: Field) -> Any:
@@ -105,12 +105,12 @@ def _is_for_another_method(field: Field, form: Fields) -> bool:
 
 
 def _fits_a_line(rule: dict[str, Any]) -> bool:
-    return all(pattern.split() == [pattern] and pattern != _RULE_ARROW.strip() for pattern in rule["match"])
+    return all(pattern.split() == [pattern] and _RULE_ARROW not in pattern for pattern in rule["match"])
 
 
 def _rule_line(rule: dict[str, Any]) -> str:
     method = rule["method"]
-    return " ".join(rule["match"]) + _RULE_ARROW + (method["type"] if len(method) == 1 else json.dumps(method))
+    return " ".join([*rule["match"], _RULE_ARROW, method["type"] if len(method) == 1 else json.dumps(method)])
 
 
 def _rule_of(line: str) -> dict[str, Any]:

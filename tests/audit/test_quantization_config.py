@@ -54,7 +54,8 @@ def test_gptq_settings_that_disagree_with_the_tensors(make_case, change, code):
         ({"ignore": ["re:["]}, {}, "invalid_quantization_config"),
         ({"config_groups": {}}, {}, "config_mismatch"),
         ({"quantization_status": "initialized"}, {}, "config_mismatch"),
-        ({"format": "mxfp4-pack-quantized"}, {}, "unsupported_format"),
+        ({"format": "mxfp4-pack-quantized"}, {}, "invalid_quantization_config"),
+        ({"format": "marlin-24"}, {}, "unsupported_format"),
         ({"transform_config": {"config_groups": {"u": {}}}}, {}, "unsupported_format"),
     ],
 )

@@ -51,6 +51,10 @@ def test_the_plan_follows_the_form(kiln, page, site):
     expect(ignore).to_have_attribute("aria-invalid", "false")
 
     page.get_by_text("As YAML", exact=True).click()
+    page.get_by_role("combobox", name="Method").select_option("fp8")
+    expect(page.get_by_role("combobox", name="Bits")).to_be_hidden()
+    page.get_by_role("combobox", name="Granularity").select_option("block")
+    expect(page.get_by_role("complementary", name="Plan")).to_contain_text("Native on Hopper, Blackwell")
     page.get_by_role("combobox", name="Method").select_option("nvfp4")
     expect(page.get_by_label("Bits")).to_be_hidden()
     expect(page.get_by_role("group", name="the YAML")).to_contain_text("nvfp4")

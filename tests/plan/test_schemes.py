@@ -18,6 +18,11 @@ from tests.support.steps import plan_of
 from workers.steps.catalog import steps_of
 
 MOE = {"model_type": "qwen3_moe", "experts": 4}
+UNKNOWN = {"model_type": "novel", "config": {"tie_word_embeddings": True}}
+LATENT = {
+    "model_type": "novel",
+    "extra": {f"model.layers.0.self_attn.{name}.weight": [128, 256] for name in ("q_a_proj", "kv_a_proj_with_mqa")},
+}
 ASYMMETRIC = {"type": "gptq", "symmetric": False}
 BLOCK = {"type": "fp8", "granularity": "block"}
 
@@ -80,6 +85,13 @@ def test_rules_with_one_method_may_share_a_fused_layer(plan):
          "method.granularity", "to channel"),
         ({}, {"rules": [rule("lm_head", BLOCK)]}, "scheme_unsupported", "rules.0.method", "cannot load lm_head"),
         ({"model_type": "cohere2_moe"}, {"rules": [rule("lm_head")]}, "scheme_unsupported", "rules", "its embeddings"),
+        ({"model_type": "gemma2"}, {"method": "fp8", "kv_cache": "fp8"}, "backend_mismatch", "kv_cache", "Remove it"),
+        (UNKNOWN, {"method": "fp8", "rules": [rule("lm_head")]}, "scheme_unsupported", "rules", "no known family"),
+        (LATENT, {"method": "fp8", "rules": [rule("q_a_proj", BLOCK)]}, "rule_splits_fused_layer", "rules.0.match",
+         "fused_qkv_a_proj"),
+        ({}, {"method": BLOCK, "serve": {"gpu": "A100", "vllm_version": "0.12"}}, "vllm_too_old", "serve.vllm_version",
+         "0.16"),
+        ({}, {"serve": {"gpu": "T4", "dtype": "bfloat16"}}, "scheme_unsupported", "serve.dtype", "Use float16"),
         ({}, {"method": "int8", "serve": {"gpu": "B200"}}, "scheme_unsupported", "method", "older than Blackwell"),
         ({}, {"method": "mxfp4", "serve": {"gpu": "T4"}}, "scheme_unsupported", "method", "Ampere or later"),
         ({}, {"method": "mxfp4", "serve": {"dtype": "float16"}}, "scheme_unsupported", "serve.dtype", "bfloat16"),
@@ -141,6 +153,24 @@ def test_a_verify_pool_whose_gpus_cannot_run_the_scheme_is_a_problem(plan):
     [problem] = plan(method="int8", workers=pool).problems
     assert (problem.code, "NVIDIA B200" in problem.message) == ("no_worker_fits", True)
     assert plan(method="fp8", workers=pool).problems == []
+
+
+@pytest.mark.parametrize(("method", "capabilities"), [("gptq", ["7.0"]), ("fp8", ["6.1", "9.0"])])
+def test_one_gpu_that_runs_the_scheme_is_enough(plan, method, capabilities):
+    gpus = [Gpu(index=0, uuid=one, name=one, memory_bytes=2**35, compute_capability=one) for one in capabilities]
+    pool = [WorkerFacts(pool=Stage.VERIFY, gpus=gpus, ram_bytes=2**37, disk_bytes=2**40, versions={"vllm": "0.10.2"})]
+    assert plan(method=method, workers=pool).problems == []
+
+
+def test_a_rule_that_resolves_to_the_specs_own_method_splits_nothing(plan):
+    made = plan(rules=[rule("q_proj", {"type": "gptq", "group_size": 128})])
+    assert (made.problems, len(made.assignment.groups)) == ([], 1)
+
+
+@pytest.mark.parametrize(("size", "hints"), [(1, []), (2, ["Set method.group_size to 64."])])
+def test_experts_of_one_group_on_each_gpu_draw_a_warning(plan, size, hints):
+    made = plan(MOE | {"inner": 256}, serve={"tensor_parallel_size": size})
+    assert [warning.hint for warning in made.warnings if warning.code == "experts_misread"] == hints
 
 
 def test_an_fp8_kv_cache_halves_the_cache_and_is_in_the_serve_command(tmp_path):

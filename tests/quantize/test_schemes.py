@@ -8,6 +8,7 @@ import pytest
 from app.core.audit.run import audit
 from app.core.model.folder import read_folder
 from app.core.model.smoothing import FACTORS_FILE
+from app.core.plan.types import AcceptedPlan
 from tests.quantize.test_stream import STREAMED, KilledError
 from tests.support.schemes import RECIPES
 from tests.support.steps import tensor_bytes
@@ -261,3 +262,30 @@ def test_the_audit_finds_one_member_of_a_fused_layer_in_another_scheme(built, tm
 
     reconfiguring(add_group)(folder)
     assert [finding.code for finding in audit(folder, source).findings] == ["fused_mismatch"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_projection_of_zeros_stays_zero_and_passes_the_audit(built, tmp_path, recipe):
+    """Layers that were added to a model to be trained later start like this."""
+    source, name = copy_of(tiny_model("llama"), tmp_path / "source"), f"{LAYER}self_attn.o_proj.weight"
+    changing(name, lambda weight: weight * 0)(source)
+    context = built(source, **RECIPES[recipe])
+    assert context.reports["audit"]["findings"] == []
+    assert context.reports["audit"]["module_errors"][name.removesuffix(".weight")] == 0
+
+
+@pytest.mark.parametrize("method", ["gptq", "nvfp4"])
+def test_a_job_planned_by_the_first_release_builds_the_same_checkpoint(built, prepared, method):
+    from workers.steps.export.checkpoint import export
+    from workers.steps.quantize.step import quantize
+
+    fields = {"method": method, "modules": {"ignore": ["layers.0.mlp"]}}
+    context = prepared(tiny_model("llama"), **fields)
+    stored = context.plan.model_dump(exclude={"assignment", "schemes"})
+    stored["method"] = context.plan.method.identity()
+    context.plan = AcceptedPlan.model_validate(stored)
+    quantize(context)
+    export(context)
+    now = built(tiny_model("llama"), **fields).workspace.checkpoint
+    for name in ("config.json", "model.safetensors"):
+        assert (context.workspace.checkpoint / name).read_bytes() == (now / name).read_bytes()

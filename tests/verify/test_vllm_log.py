@@ -114,6 +114,7 @@ def test_fp4_activations_count_only_when_every_kernel_has_them(linear, experts, 
 
 FP8_LINEAR = "linear    |    61 | CutlassFP8ScaledMMLinearKernel"
 FP4_LINEAR = "linear | 4 | CutlassNvFp4LinearKernel"
+BOTH_NVFP4 = ["nvfp4", {"type": "nvfp4", "activations": False}]
 HUMMING = "linear | 60 | HummingNvFp4LinearKernel"
 
 
@@ -127,6 +128,8 @@ HUMMING = "linear | 60 | HummingNvFp4LinearKernel"
         (["nvfp4"], [HUMMING], "weights only"),
         (["nvfp4"], [FP4_LINEAR, "moe | 2 | CutlassExpertsFp4 [w=nvfp4, a=nvfp4]"], "W4A4"),
         (["nvfp4"], [FP4_LINEAR, "moe | 2 | TritonExperts [w=nvfp4, a=none]"], "weights only"),
+        (BOTH_NVFP4, [FP4_LINEAR, "linear | 1 | MarlinNvFp4LinearKernel"], "NVFP4 W4A4 + NVFP4 W4A16"),
+        (BOTH_NVFP4, [FP4_LINEAR, "linear | 2 | MarlinNvFp4LinearKernel"], "NVFP4 weights only + NVFP4 W4A16"),
         (["mxfp4"], ["linear | 4 | FlashInferMxFp4LinearKernel", "moe | 2 | MarlinExperts"], "weights only"),
         (["nvfp4", "fp8"], [FP8_LINEAR, HUMMING, "moe | 2 | HummingIndexedExperts"], "NVFP4 weights only + FP8 W8A8"),
         (["fp8", "nvfp4"], [FP8_LINEAR, HUMMING, "moe | 2 | FutureExperts"], "FP8 weights only + NVFP4 weights only"),

@@ -15,7 +15,7 @@ def planned_contents(context: StepContext) -> Contents:
     wrapper = dissect(read_folder(workspace.wrapper)) if plan.wrapper else None
     naming = Naming(source, namespace_for(source, plan.save_format, spec.modules.text_only))
     assignment = plan.assignment
-    if assignment.groups[0].layers is None:  # The job was planned by 0.1.0.
+    if assignment.groups[0].layers is None:  # The job was planned before plans had assignments.
         layers = fused_layers(select_modules(source, spec.modules).quantized)
         assignment = Assignment(groups=[Group(method=plan.method, layers=layers)])
     return Contents(naming, assignment, wrapper)

@@ -125,7 +125,7 @@ class MovedInspector(Inspector):
         """The damaged and the doubtful. Weights that drown in error lose their slope, and may still be sound."""
         decoded, product = errors + 2 * cross + weights, weights + cross
         proportional = product * product > PROPORTIONAL**2 * decoded * weights
-        lost = _outside((UNRELATED / 2, np.inf), weights, cross, leeway)
+        lost = ~(cross >= (UNRELATED / 2 - 1) * weights - leeway)
         rescaled = _outside(self._slopes.part, weights, cross, leeway) & proportional
         return lost | rescaled, _outside(self._slopes.usual_part, weights, cross, leeway)
 

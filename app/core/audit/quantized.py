@@ -127,7 +127,9 @@ def _check_scales(packed: QuantizedModule, decoder: Decoder, panel: Panel, sums:
 
 def _report_damage(result: Result, inspector: Inspector, findings: Findings) -> None:
     name = result.packed.name(result.packed.scheme.codes_part)
-    if inspector.differs_as_a_whole():
+    if not result.squared_weights and not result.squared_error:
+        return  # The source is all zeros, which have no slope to judge by, and so is the checkpoint.
+    if not result.squared_weights or inspector.differs_as_a_whole():
         detail = f"error {result.error:.3g}, slope {inspector.slope():.3g}"
         findings.add_tensor("weights_differ", "Modules do not decode to the source's weights", name, detail)
     elif (damage := inspector.damage()) and not damage.certain:

@@ -14,6 +14,7 @@ GENERIC = Family(
     projections={
         **mixtral.PROJECTIONS,
         **qwen3_5.PROJECTIONS,
+        **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), Projection("replicated", fused_into="fused_qkv_a_proj")),
         **dict.fromkeys(("dense", "dense_4h_to_h", "fc2"), Projection("row")),
     },
 )

@@ -52,7 +52,7 @@ def match_patterns(source: Anatomy, patterns: Sequence[str], at: str, deadline: 
     roles |= {linear.name: linear.role for linear in source.linears} | {"lm_head": Role.LM_HEAD}
     by_module: dict[str, set[str]] = {}
     for name, role in roles.items():
-        spellings = {name, text_names.rename(name, role)}
+        spellings = {name, "lm_head" if role is Role.LM_HEAD else text_names.rename(name, role)}
         if hits := {valid[index] for spelling in spellings for index in matcher.Match(spelling) or ()}:
             by_module[name] = hits
         if time.thread_time() > deadline:

@@ -9,11 +9,13 @@ from app.core.plan.findings import within
 from app.core.schemes import Situation
 from app.core.spec import Spec
 
+_WITHOUT_STREAM = "Keep to what a library makes, or to what needs no calibration, such as fp8."
+
 
 def situation_of(spec: Spec, family: Family, backend: Backend) -> Situation:
     way = "Use backend: auto."
     if "stream" not in family.backends:
-        way = f"The stream backend cannot calibrate the {family.name} family, so use gptq, nvfp4 or fp8 as they come."
+        way = f"The stream backend cannot calibrate the {family.name} family. {_WITHOUT_STREAM}"
     return Situation(backend, shares_config=bool(spec.rules or spec.kv_cache), way_to_stream=way)
 
 
@@ -23,7 +25,12 @@ def backend_obstacles(spec: Spec, family: Family, backend: Backend) -> Iterator[
 
     situation = situation_of(spec, family, backend)
     runs_model = backend != "stream" or spec.needs_calibration
-    if runs_model and backend not in family.backends:
+    if runs_model and backend not in family.backends and spec.backend == "auto":
+        needy = [field for field, method in spec.methods.items() if method.needs_calibration]
+        for field in (*needy, *["kv_cache"] * bool(spec.kv_cache)):
+            message = f"`{field}` needs calibration, which the stream backend cannot do for the {family.name} family."
+            yield obstacle(field, message, "Remove it." if field == "kv_cache" else _WITHOUT_STREAM)
+    elif runs_model and backend not in family.backends:
         yield obstacle("backend", f"{backend} does not support the {family.name} family.", "Use backend: auto.")
     if spec.gpus > 1 and backend != "gptqmodel":
         message = f"{backend} works on one GPU, so the others would stand idle."
@@ -33,9 +40,7 @@ def backend_obstacles(spec: Spec, family: Family, backend: Backend) -> Iterator[
         yield obstacle("trust_remote_code", message, "Remove trust_remote_code, or use backend: auto.")
     for field in ("rules", "kv_cache"):
         if getattr(spec, field) and backend != "stream":
-            yield obstacle(
-                field, f"Only the stream backend takes `{field}`, and {backend} cannot.", situation.way_to_stream
-            )
+            yield obstacle(field, f"Only the stream backend takes `{field}`.", situation.way_to_stream)
     for field, method in spec.methods.items():
         for problem in method.obstacles(situation):
             at_fault = field if spec.backend == "auto" else "backend"

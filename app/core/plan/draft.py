@@ -76,7 +76,9 @@ def _resolve_backend(spec: Spec, source: Anatomy) -> Backend:
         return spec.backend
     family = source.family
     # What needs no calibration never runs the model, so the stream backend can make it for any family.
-    backends = family.backends if spec.needs_calibration else ("stream", *family.backends)
+    backends: tuple[Backend, ...] = (
+        (*family.backends, "stream") if spec.needs_calibration else ("stream", *family.backends)
+    )
     return min(backends, key=lambda backend: len(list(backend_obstacles(spec, family, backend))))
 
 

@@ -102,7 +102,7 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
     spec, context = draft.spec, draft.dimensions.context_length
     calibration = spec.calibration
     if not draft.contents.assignment.needs_calibration:
-        unused = {"samples", "max_length", "seed"} | (set() if spec.verify else {"dataset"})
+        unused = {"samples", "max_length", "seed"} | (set() if spec.verify else set(type(calibration).model_fields))
         if given := sorted(calibration.model_dump(exclude_defaults=True).keys() & unused):
             message = f"This build needs no calibration data, so calibration's {some_of(given, 4)} will not be used."
             findings.warn("calibration_unused", "calibration", message, "Remove the unused fields.")

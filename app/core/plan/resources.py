@@ -1,7 +1,6 @@
 """Hold a plan against workers. The planner and the scheduler ask the same question."""
 
 from collections.abc import Sequence
-from itertools import product
 
 from app.core.hardware import Stage, WorkerFacts
 from app.core.plan.findings import Findings
@@ -81,8 +80,8 @@ def _cannot_serve(plan: Plan, worker: WorkerFacts) -> str | None:
     for lowest in filter(None, floors):
         if is_older(vllm, lowest):
             return f"needs vLLM {lowest} or later, and the worker has {vllm}"
-    for scheme, gpu in product(plan.schemes, worker.gpus):
-        if gpu.capability and not scheme.runs_on(gpu.capability):
+    for scheme in plan.schemes if worker.gpus else ():
+        if all(gpu.capability and not scheme.runs_on(gpu.capability) for gpu in worker.gpus):
             generations = ", ".join([*scheme.weights_only_on, *scheme.native_on])
-            return f"needs a GPU that runs {scheme.label} ({generations}), and the worker has {gpu.name}"
+            return f"needs a GPU that runs {scheme.label} ({generations}), and the worker has {worker.gpus[0].name}"
     return None

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from app.core.hardware import GENERATIONS
 from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings
 from app.core.plan.fit import kv_cache_bytes
@@ -19,10 +20,14 @@ _YARN_UNSTRETCHED_SINCE_VLLM = "0.30"
 def check_serving(draft: Draft, splitter: Splitter, serving: Serving, findings: Findings) -> None:
     serve, family = draft.spec.serve, draft.source.family
     _check_layout(draft, splitter, findings)
+    _check_expert_shares(draft, findings)
     _check_context(draft, findings)
     if serve.dtype == "float16" and not family.float16_safe:
         message = f"{family.name} overflows in float16, so vLLM refuses to serve it that way."
         findings.refuse("dtype_overflows", "serve.dtype", message, "Use bfloat16, or remove serve.dtype.")
+    if serve.dtype == "bfloat16" and (serve.compute_capability or GENERATIONS["Ampere"]) < GENERATIONS["Ampere"]:
+        message = f"{serve.gpu} has no bfloat16, which came with Ampere."
+        findings.refuse("scheme_unsupported", "serve.dtype", message, "Use float16, or remove serve.dtype.")
     _check_memory(draft, serving, findings)
 
 
@@ -35,6 +40,23 @@ def _check_layout(draft: Draft, splitter: Splitter, findings: Findings) -> None:
             hint += f" Or set {settings}, which allows {size}."
         message = f"Tensor parallel {size} cannot load this checkpoint: {obstacle}."
         findings.refuse("invalid_tensor_parallel_size", "serve.tensor_parallel_size", message, hint)
+
+
+def _check_expert_shares(draft: Draft, findings: Findings) -> None:
+    """This is only a warning, because the kernel that vLLM chooses depends on its version and on the GPU."""
+    size = draft.spec.serve.tensor_parallel_size
+    for share in draft.shares:
+        widths = {item.columns for item in share.modules if item.expert is not None and item.in_vllm.split == "row"}
+        for inner in sorted(width // size for width in widths):
+            if fault := share.method.treatment().scheme.misread_experts(inner):
+                field, value = next(share.method.finer_variants(), (None, None))
+                findings.warn(
+                    "experts_misread",
+                    f"{share.field}.{field}" if field else share.field,
+                    f"Each GPU would hold {inner} of an expert's width in {share.method.label}. With that, {fault}, "
+                    "and reports no error.",
+                    f"Set {share.field}.{field} to {value}." if field else "Use another tensor-parallel size.",
+                )
 
 
 def _check_context(draft: Draft, findings: Findings) -> None:

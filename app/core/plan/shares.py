@@ -18,10 +18,10 @@ class Share:
 
 
 def shares_of(spec: Spec, selection: Selection, situation: Situation) -> list[Share]:
-    """Rules that name the same method have one share, and so one config group."""
+    """Rules that come to the same method have one share, and so one config group."""
     methods = list(spec.methods.values())
     owners = [methods.index(method) for method in methods]
-    shares = []
+    shares: list[Share] = []
     for index, (field, asked) in enumerate(spec.methods.items()):
         if owners[index] != index:
             continue
@@ -29,5 +29,9 @@ def shares_of(spec: Spec, selection: Selection, situation: Situation) -> list[Sh
         modules = [item for item in selection.quantized if owners[selection.rule_of.get(item.name, -1) + 1] == index]
         widths, has_experts = {item.columns for item in modules}, any(item.role is Role.EXPERTS for item in modules)
         own = replace(situation, input_widths=frozenset(widths), has_experts=has_experts)
-        shares.append(Share(field, asked, own, asked.resolve(own), modules))
+        share = Share(field, asked, own, asked.resolve(own), modules)
+        if twin := next((earlier for earlier in shares if earlier.method == share.method), None):
+            twin.modules.extend(modules)
+        else:
+            shares.append(share)
     return shares

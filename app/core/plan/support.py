@@ -84,6 +84,7 @@ def _support_of(share: Share) -> Support:
         runs_below=min(support.runs_below for support in each),
         head_since_vllm=scheme.support(experts=False).head_since_vllm,
         float16=all(support.float16 for support in each),
+        weights_only_since_vllm=each[0].weights_only_since_vllm,
     )
 
 
@@ -118,6 +119,9 @@ def _floors(draft: Draft, splitter: Splitter) -> Iterator[_Floor]:
     for share in (share for share in draft.shares if share.modules):
         support = _support_of(share)
         yield _Floor(support.min_vllm, share.method.label)
+        capability = draft.spec.serve.compute_capability
+        if support.weights_only_since_vllm and capability and not support.is_native_on(capability):
+            yield _Floor(support.weights_only_since_vllm, f"{share.method.label} on {draft.spec.serve.gpu}")
         if contents.head in share.modules:
             since = filter(None, (support.head_since_vllm, family.head_since_vllm))
             yield from (_Floor(version, f"lm_head in {share.method.label}") for version in since)
@@ -168,6 +172,9 @@ def _check_head(draft: Draft, share: Share, support: Support, findings: Findings
             f"vLLM takes the logits of {family.name} from its embeddings, so it would not use a quantized lm_head."
         )
         findings.refuse("scheme_unsupported", "rules", message, remove)
+    elif not family.known and draft.source.ties_head:
+        message = "The head is tied, and for a model of no known family vLLM may go on using the embeddings for it."
+        findings.refuse("scheme_unsupported", "rules", message, remove)
     elif support.head_since_vllm is None:
         message = f"vLLM cannot load lm_head in {share.method.label}."
         findings.refuse(
@@ -175,4 +182,4 @@ def _check_head(draft: Draft, share: Share, support: Support, findings: Findings
         )
     elif head.tensor == draft.source.embeddings:
         message = "The model ties lm_head to its embeddings. A quantized copy is added, so the checkpoint grows."
-        findings.warn("head_untied", "rules", message, f"It still speeds up decoding. To save memory instead: {remove}")
+        findings.warn("head_untied", "rules", message, f"Each token then reads less. To save memory instead: {remove}")

@@ -138,7 +138,7 @@ class AcceptedPlan(Plan):
     @model_validator(mode="before")
     @classmethod
     def _assign_released_plans(cls, data: Any) -> Any:
-        """Plans stored by 0.1.0 have a method and no assignment."""
+        """The first release stored plans with a method and no assignment."""
         if isinstance(data, dict) and "assignment" not in data:
             return data | {"assignment": {"groups": [{"method": data.get("method")}]}}
         return data

@@ -12,7 +12,7 @@ EMULATED = "emulated"
 
 # vLLM 0.35 prints a table, with rows such as `moe | 48 | TritonExperts [w=float8_e4m3fn, a=float8_e4m3fn] | names`.
 _TABLE_ROW = re.compile(
-    r"\b(?P<kind>linear|moe) +\| +\d+ \| (?!unquantized)(?P<name>\w+)(?: \[(?P<context>[^\]]*)\])? *\|"
+    r"\b(?P<kind>linear|moe) +\| +(?P<layers>\d+) \| (?!unquantized)(?P<name>\w+)(?: \[(?P<context>[^\]]*)\])? *\|"
 )
 # Up to 0.32, each choice has a line of its own.
 _LINEAR_LINE = re.compile(
@@ -34,6 +34,7 @@ class Kernel:
     name: str
     context: str = ""  # The log says this beside the name: the scheme's class, or the types of weights and inputs.
     for_experts: bool = False
+    layers: int | None = None  # It runs so many layers. Only the table says.
 
     @property
     def quantizes_inputs(self) -> bool:
@@ -47,7 +48,10 @@ class Kernel:
 
 
 def kernels_in(log: str) -> list[Kernel]:
-    found = [Kernel(row["name"], row["context"] or "", row["kind"] == "moe") for row in _TABLE_ROW.finditer(log)]
+    found = [
+        Kernel(row["name"], row["context"] or "", row["kind"] == "moe", int(row["layers"]))
+        for row in _TABLE_ROW.finditer(log)
+    ]
     if not found:
         found = [Kernel(line["name"], line["context"]) for line in _LINEAR_LINE.finditer(log)]
         lines = (line for pattern in _EXPERT_LINES for line in pattern.finditer(log))
@@ -66,7 +70,7 @@ def arithmetic_verified(assignment: Assignment, kernels: Sequence[Kernel]) -> st
     for group in assignment.groups:
         scheme = group.method.treatment().scheme
         own = [kernel for kernel in kernels if kernel in unclaimed or kernel.is_for(scheme)]
-        own = [kernel for kernel in own if _has_layers_for(group, kernel)]
+        own = [kernel for kernel in own if _layers_for(group, kernel) and not _is_explained(kernel, assignment)]
         each.append(f"{scheme.short_name} {_arithmetic_of(scheme, own)}")
     return " + ".join(dict.fromkeys(each))
 
@@ -85,5 +89,15 @@ def _arithmetic_of(scheme: Scheme, kernels: Sequence[Kernel]) -> str:
     return f"{scheme.arithmetic}, {EMULATED}" if emulated else scheme.arithmetic
 
 
-def _has_layers_for(group: Group, kernel: Kernel) -> bool:
-    return any(layer.endswith(".experts") == kernel.for_experts for layer in group.layers or ())
+def _layers_for(group: Group, kernel: Kernel) -> int:
+    return sum(layer.endswith(".experts") == kernel.for_experts for layer in group.layers or ())
+
+
+def _is_explained(kernel: Kernel, assignment: Assignment) -> bool:
+    """Whether it keeps 16-bit activations in no more layers than were meant to have them."""
+    meant = sum(
+        _layers_for(group, kernel)
+        for group, treatment in zip(assignment.groups, assignment.treatments, strict=True)
+        if not treatment.scheme.quantizes_inputs and kernel.is_for(treatment.scheme)
+    )
+    return not kernel.quantizes_inputs and kernel.layers is not None and kernel.layers <= meant

@@ -33,7 +33,13 @@ class Fp8Scheme(Scheme):
         if self.group_rows == 1:
             return Support("0.10", runs_from=7.5, native_from=8.9)
         # On Ada, vLLM 0.35 prefers Marlin for dense blocks, and Marlin keeps the activations in 16 bits.
-        return Support("0.11", runs_from=7.5, native_from=8.9 if experts else 9.0, head_since_vllm=None)
+        return Support(
+            "0.11",
+            runs_from=7.5,
+            native_from=8.9 if experts else 9.0,
+            head_since_vllm=None,
+            weights_only_since_vllm="0.16",
+        )
 
     def input_arguments(self) -> dict[str, Any]:
         grouping = {"strategy": "group", "group_size": self.group_size} if self.group_size else {"strategy": "token"}

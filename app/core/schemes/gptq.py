@@ -1,7 +1,7 @@
 """GPTQ: the method, and the layout that AutoGPTQ gave it on disk."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from app.core.errors import Problem
 from app.core.schemes.method import Algorithm, Situation, Treatment
 from app.core.schemes.packed_int import GROUP_SIZES, GroupedMethod, PackedInt
-from app.core.schemes.scheme import Part, ceil_div
+from app.core.schemes.scheme import Part, Support, ceil_div
 
 _STREAM_OPTIONS = ("qep", "scale_search", "act_order")
 _LIBRARY_FORMATS = {"gptqmodel": "gptq", "llmcompressor": "compressed-tensors"}
@@ -34,6 +34,11 @@ class GptqInt(PackedInt):
             "scales": Part(("F16", "BF16", "F32"), (groups, rows)),
             "g_idx": Part(("I32",), (columns,)),
         }
+
+    def support(self, experts: bool) -> Support:
+        # Older GPUs than Marlin needs run this layout through the ExLlama and Triton kernels.
+        oldest = 7.0 if experts else 6.0
+        return replace(super().support(experts), runs_from=oldest, native_from=oldest)
 
     def refusals(self) -> list[str]:
         refused = {

@@ -95,6 +95,10 @@ class Method(Section):
         """A few words for lists and headings. It must not depend on the plan having resolved the method."""
         return self.title
 
+    @property
+    def needs_calibration(self) -> bool:
+        return self.resolve(Situation("stream")).treatment().needs_calibration
+
     def describe(self, has_experts: bool) -> str:
         """The whole recipe, for the model card."""
         treatment = self.treatment()
@@ -116,7 +120,7 @@ class Method(Section):
     @staticmethod
     def needs_stream(situation: Situation, what: str) -> Iterator[Problem]:
         if situation.backend != "stream":
-            message = f"Only the stream backend makes {what}, and {situation.backend} cannot."
+            message = f"Only the stream backend makes {what}."
             yield Problem(code="backend_mismatch", message=message, hint=situation.way_to_stream)
 
     def cautions(self, situation: Situation) -> Iterator[Problem]:

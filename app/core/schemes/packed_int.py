@@ -51,6 +51,10 @@ class PackedInt(Scheme):
     def kernel_tile(self, experts: bool) -> Multiples:
         return Multiples(64, 64 if experts else 128)
 
+    def misread_experts(self, inner: int) -> str | None:
+        # vLLM 0.35 goes by this width, and not by the hidden size, when it orders the scales of gate and up.
+        return "vLLM's Marlin kernel mixes up the scales of gate and up" if inner == self.group_size else None
+
     @property
     def short_name(self) -> str:
         return f"INT{self.bits}"

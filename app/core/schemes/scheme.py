@@ -45,6 +45,7 @@ class Support:
     pads_since_vllm: str | None = None  # From this version on, the kernels pad a width that misses `kernel_tile`.
     head_since_vllm: str | None = "0.20"  # None means that vLLM cannot load `lm_head` in the scheme.
     float16: bool = True
+    weights_only_since_vllm: str | None = None  # This is set where the fallback to 16-bit activations came later.
 
     def runs_on(self, capability: float) -> bool:
         return self.runs_from <= capability < self.runs_below
@@ -103,6 +104,10 @@ class Scheme(ABC):
     def kernel_tile(self, experts: bool) -> Multiples:
         """What a kernel that does not pad needs of each GPU's share of a module."""
         return Multiples()
+
+    def misread_experts(self, inner: int) -> str | None:
+        """How vLLM goes wrong, without an error, when each GPU holds this much of an expert's inner width."""
+        return None
 
     def input_arguments(self) -> dict[str, Any]:
         """How activations are quantized, in compressed-tensors' terms."""

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validat
 
 from app.core.backends import Backend
 from app.core.fields import Section
-from app.core.schemes import AnyMethod, Method, Situation
+from app.core.schemes import AnyMethod, Method
 from app.core.schemes.gptq import Gptq
 from app.core.schemes.kv_cache import KvCache
 from app.core.spec.evaluate import Evaluate
@@ -70,8 +70,7 @@ class Spec(Section):
 
     @property
     def needs_calibration(self) -> bool:
-        treatments = (method.resolve(Situation("stream")).treatment() for method in self.methods.values())
-        return bool(self.kv_cache) or any(treatment.needs_calibration for treatment in treatments)
+        return bool(self.kv_cache) or any(method.needs_calibration for method in self.methods.values())
 
     @property
     def reads_dataset(self) -> bool:

@@ -30,7 +30,7 @@ def mirrored(upper: torch.Tensor) -> torch.Tensor:
 
 def largest_magnitude(values: torch.Tensor) -> torch.Tensor:
     lowest, highest = values.aminmax()
-    return torch.maximum(-lowest, highest)
+    return torch.maximum(lowest.abs(), highest.abs())
 
 
 def routed_rows(choices: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]:

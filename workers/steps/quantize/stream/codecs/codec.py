@@ -86,4 +86,4 @@ class Codec(ABC):
     def peaks(self, weights: torch.Tensor) -> torch.Tensor:
         """The largest magnitude in each group of each row."""
         lowest, highest = self.groups_of(weights).aminmax(dim=-1)
-        return torch.maximum(-lowest, highest)
+        return torch.maximum(lowest.abs(), highest.abs())
