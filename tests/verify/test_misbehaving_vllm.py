@@ -104,7 +104,7 @@ def test_a_parser_that_was_only_the_familys_is_left_untested_and_says_so(verify)
 def test_optional_expert_biases_are_not_missing_weights(verify):
     report = verify("untracked:mlp.experts.w2_bias:mlp.experts.w13_bias").reports["verification"]
     assert report["passed"]
-    assert "optional expert biases" in report["notes"][-1]
+    assert "optional or aliases" in report["notes"][-1]
 
 
 def test_a_benchmark_alone_compares_the_original_and_the_layouts_that_fit(verify):

@@ -30,8 +30,7 @@ def tokenize(context: StepContext) -> None:
         context.warn(note)
 
     held_out = _hold_out(context, verify, source, encoder) if verify else None
-    needed = context.plan.assignment.needs_calibration
-    packed = _calibration_samples(context, source, encoder, held_out) if needed else _NO_SAMPLES
+    packed = _calibration_samples(context, source, encoder, held_out) if context.spec.needs_calibration else _NO_SAMPLES
     used = packed.used or (held_out.used if held_out else [])
     if encoder.folded_system_prompts:
         context.warn("The chat template takes no system message, so each was put before the user's first message.")
