@@ -1,7 +1,7 @@
 # A 30B mixture of experts in NVFP4 W4A4, with every expert calibrated. The router stays in BF16.
 # After sakamakismile/BLS-Mini-Code-1.0-NVFP4, served there on 16 GB GPUs with no peer-to-peer link.
 model: CohereLabs/BLS-Mini-Code-1.0
-method: {type: nvfp4, calibrate_all_experts: true}
+method: {type: nvfp4, algorithm: rtn, calibrate_all_experts: true}
 calibration: {dataset: neuralmagic/calibration, config: LLM, samples: 512, max_length: 1024}
 serve:
   tensor_parallel_size: 2

@@ -208,3 +208,26 @@ def test_wide_hessians_are_summed_in_stripes():
     inputs, upper = torch.randn(16, 2100), torch.zeros(2100, 2100)
     add_to_hessian(upper, inputs)
     torch.testing.assert_close(mirrored(upper), inputs.T @ inputs)
+
+
+@pytest.mark.parametrize(("lowest", "damping"), [(0.5, 0.01), (-0.05, 0.1), (-0.5, 1.0)])
+def test_qep_damps_a_hessian_until_it_can_be_inverted(lowest, damping):
+    """Sums over massive activations lose so much to rounding that a Hessian can come out indefinite."""
+    import torch
+
+    from workers.steps.quantize.stream.algorithms import qep
+
+    energies, weight = torch.tensor([lowest, *[1.0] * 63]), torch.ones(2, 64)
+    result, used = qep.shifted(weight, torch.diag(energies), torch.eye(64), alpha=0.5)
+    assert used == damping
+    torch.testing.assert_close(result, weight + 0.5 / (energies + damping * energies.mean()))
+
+
+def test_qep_names_a_hessian_that_is_not_finite():
+    import torch
+
+    from app.core.errors import QuantkilnError
+    from workers.steps.quantize.stream.algorithms import qep
+
+    with pytest.raises(QuantkilnError, match="however much it was damped"):
+        qep.shifted(torch.ones(2, 4), torch.full((4, 4), torch.nan), torch.eye(4), alpha=0.5)

@@ -97,7 +97,8 @@ class LayerQuantizer:
         with layer.stacked([modules]) as stack:
             tall = stack.weights[0].float()
             if drift is not None:
-                tall = qep.shifted(tall, hessian, drift, alpha)
+                tall, damping = qep.shifted(tall, hessian, drift, alpha)
+                self._report_damping(first, damping)
             return self._solve(stack, tall[None], hessian[None])
 
     def _solve_experts(self, layer: Layer, passes: Passes, modules: list[Linear]) -> Tensors:
@@ -122,10 +123,12 @@ class LayerQuantizer:
         grid = scale_search.best_grid(weights, hessians, codec) if algorithm.scale_search else codec.usual_grid(weights)
         if algorithm.solver == "gptq":
             weights, damping = gptq.solve(weights, hessians, codec, grid, algorithm.act_order)
-            if damping != statistics.USUAL_DAMPING:
-                name = stack.first.fused_name
-                self._task.context.warn(f"The Hessian of {name} needed a damping of {damping} to be inverted.")
+            self._report_damping(stack.first, damping)
         return stack.encode(codec, weights, grid, overwrite=True)
+
+    def _report_damping(self, linear: Linear, damping: float) -> None:
+        if damping != statistics.USUAL_DAMPING:
+            self._task.context.warn(f"The Hessian of {linear.fused_name} needed a damping of {damping} to be inverted.")
 
     def _needs_hessian(self, linear: Linear) -> bool:
         return self._treatments[linear.name].algorithm.needs_hessian

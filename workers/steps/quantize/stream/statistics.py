@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
+from app.core.errors import QuantkilnError
+
 USUAL_DAMPING = 0.01  # This share of the mean of a Hessian's diagonal is added to the diagonal.
+DAMPINGS = (USUAL_DAMPING, 0.1, 1.0)  # These are tried in turn on a Hessian that cannot be inverted.
 _STRIPE = 2048
 
 
@@ -26,6 +29,11 @@ def add_to_hessian(upper: torch.Tensor, inputs: torch.Tensor) -> None:
 
 def mirrored(upper: torch.Tensor) -> torch.Tensor:
     return upper.triu_().add_(upper.triu(1).mT)
+
+
+def singular_hessian() -> QuantkilnError:
+    hint = "The model's weights or activations are probably not finite. Check that the source generates text."
+    return QuantkilnError("hessian_singular", "A Hessian could not be inverted, however much it was damped.", hint)
 
 
 def largest_magnitude(values: torch.Tensor) -> torch.Tensor:

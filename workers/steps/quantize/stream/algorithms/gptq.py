@@ -4,11 +4,8 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
 
-from app.core.errors import QuantkilnError
 from workers.steps.quantize.stream.codecs.codec import Codec, Grid
-from workers.steps.quantize.stream.statistics import USUAL_DAMPING
-
-_DAMPINGS = (USUAL_DAMPING, 0.1, 1.0)
+from workers.steps.quantize.stream.statistics import DAMPINGS, singular_hessian
 
 
 def solve(
@@ -27,7 +24,7 @@ def solve(
     zeros = torch.zeros_like(grid.steps) if grid.zeros is None else grid.zeros
     # llmcompressor 0.15 zeroes the weights of an input that calibration never saw. This leaves them to be rounded.
     hessians.diagonal(dim1=-2, dim2=-1).clamp_(min=torch.finfo(torch.float32).tiny)
-    for damping in _DAMPINGS:
+    for damping in DAMPINGS:
         try:
             solved, _, failed = quantize_weight(
                 weights.clone(), hessians.clone(), grid.steps, zeros, None, arguments, percdamp=damping
@@ -36,5 +33,4 @@ def solve(
             continue
         if not failed.any() and solved.isfinite().all():
             return solved, damping
-    hint = "The model's weights or activations are probably not finite. Check that the source generates text."
-    raise QuantkilnError("hessian_singular", "A Hessian could not be inverted, however much it was damped.", hint)
+    raise singular_hessian()
