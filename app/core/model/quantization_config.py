@@ -13,7 +13,7 @@ from app.core.model.anatomy import Linear, Role, outside_decoder
 from app.core.model.contents import Contents
 from app.core.model.files import CONFIG_FILE
 from app.core.model.smoothing import FACTORS_FILE
-from app.core.schemes import kv_cache
+from app.core.schemes import Method, kv_cache
 
 QUANTIZE_CONFIG_FILE = "quantize_config.json"
 
@@ -29,6 +29,11 @@ def config_files(contents: Contents) -> dict[str, dict[str, Any]]:
     described = quantization_config(contents)
     second_copy = {QUANTIZE_CONFIG_FILE: described} if contents.assignment.container == "gptq" else {}
     return {CONFIG_FILE: contents.config | {"quantization_config": described}, **second_copy}
+
+
+def compression_scheme(method: Method) -> dict[str, Any]:
+    """A method's weights and activations, in compressed-tensors' terms."""
+    return method.treatment().scheme.config_group()
 
 
 def _gptq_container(contents: Contents) -> dict[str, Any]:
@@ -55,9 +60,9 @@ def _compressed_tensors(contents: Contents) -> dict[str, Any]:
     uniform = len(assignment.groups) == 1 and not contents.head
     groups, notes = {}, {}
     for index, group in enumerate(assignment.groups):
-        scheme = group.method.treatment().scheme
+        stored_as = group.method.treatment().scheme.format
         targets = ["Linear"] if uniform else _targets(contents, contents.modules_of(group.method))
-        groups[f"group_{index}"] = {"targets": targets, "format": scheme.format, **scheme.config_group()}
+        groups[f"group_{index}"] = {"targets": targets, "format": stored_as, **compression_scheme(group.method)}
         notes[f"group_{index}"] = group.method.notes()
     # An audit takes notes at the top for integers only, since that is how other quantizers mean theirs.
     at_top = uniform and (assignment.schemes[0].integer or not notes["group_0"])

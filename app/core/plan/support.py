@@ -182,4 +182,4 @@ def _check_head(draft: Draft, share: Share, support: Support, findings: Findings
         )
     elif head.tensor == draft.source.embeddings:
         message = "The model ties lm_head to its embeddings. A quantized copy is added, so the checkpoint grows."
-        findings.warn("head_untied", "rules", message, f"Each token then reads less. To save memory instead: {remove}")
+        findings.warn("head_untied", "rules", message, f"{remove} Keep it only for faster decoding.")
