@@ -37,9 +37,8 @@ def store_dataset(service: Service, path: Path, name: str, column: str | None = 
         **facts.model_dump(include={"format", "kind", "rows", "characters", "estimated_tokens", "notes"}),
     )
     with service.db.write() as session:
-        discard(
-            session, f"{DATASETS}/{dataset.id}", delay=timedelta(hours=6)
-        )  # This covers the case that the process dies half way.
+        # This covers the case that the process dies half way.
+        discard(session, f"{DATASETS}/{dataset.id}", delay=timedelta(hours=6))
     service.store.put(dataset_key(dataset.id), path, lambda _: None)
     with service.db.write() as session:
         session.add(dataset)

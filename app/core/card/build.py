@@ -15,6 +15,7 @@ from app.core.schemes import Method
 from app.core.serving import build_serve_command
 from app.core.serving.command import Difference
 from app.core.spec import Spec
+from app.core.spec.recipe import SAMPLING_FIELDS
 from app.core.text import format_bytes
 
 # These say how one job was run or filed. They change nothing in the checkpoint, and may be private.
@@ -97,7 +98,7 @@ def rebuild_section(spec: Spec, plan: AcceptedPlan, calibration: CalibrationRepo
     fields["method"] = _pinned(plan.method)
     if spec.rules:
         fields["rules"] = [{"match": rule.match, "method": _pinned(rule.method)} for rule in spec.rules]
-    unused = set() if plan.assignment.needs_calibration else {"samples", "max_length", "seed"}
+    unused = set() if plan.assignment.needs_calibration else set(SAMPLING_FIELDS)
     fields["calibration"] = spec.calibration.model_dump(mode="json", exclude_none=True, exclude=unused)
     if calibration:
         fields["calibration"] |= calibration.model_dump(include={"config", "split"}, exclude_none=True)

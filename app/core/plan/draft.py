@@ -39,6 +39,11 @@ class Draft:
         return self.contents.quantized
 
     @property
+    def used_shares(self) -> list[Share]:
+        """Rules may take every module, and leave the spec's own method with none."""
+        return [share for share in self.shares if share.modules]
+
+    @property
     def max_model_len(self) -> int:
         return self.spec.serve.max_model_len or min(self.dimensions.context_length or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 

@@ -37,11 +37,8 @@ class Splitter:
     def obstacle(self, size: int) -> str | None:
         if size == 1:
             return None
-        for kind in dict.fromkeys(self._draft.dimensions.attention):
-            if obstacle := kind.split_obstacle(size):
-                return obstacle
-        if self._vision_heads % size:
-            return f"{self._vision_heads} vision heads do not divide by {size}"
+        if obstacle := self._heads_obstacle(size):
+            return obstacle
         for rule in self._broken(self._in_force(self._rules), size):
             share = rule.width / self._ranks(rule, size)
             until = f", which vLLM needs before {rule.lifted_in_vllm}" if rule.lifted_in_vllm else ""
@@ -60,8 +57,7 @@ class Splitter:
 
     def changes_that_allow(self, size: int) -> dict[str, object]:
         """Values for the methods' fields, such as a smaller group size, with which the size would be valid."""
-        splits_heads = not any(kind.split_obstacle(size) for kind in self._draft.dimensions.attention)
-        if not splits_heads or self._vision_heads % size:
+        if self._heads_obstacle(size):
             return {}
         changes: dict[str, object] = {}
         for share in self._draft.shares:
@@ -74,6 +70,12 @@ class Splitter:
             else:
                 return {}
         return changes
+
+    def _heads_obstacle(self, size: int) -> str | None:
+        for kind in dict.fromkeys(self._draft.dimensions.attention):
+            if obstacle := kind.split_obstacle(size):
+                return obstacle
+        return f"{self._vision_heads} vision heads do not divide by {size}" if self._vision_heads % size else None
 
     def _allows(self, method: Method, modules: list[Linear], size: int) -> bool:
         return not any(self._broken(self._in_force(_rules(modules, method.treatment().scheme)), size))

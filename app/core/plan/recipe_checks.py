@@ -10,7 +10,9 @@ from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings, within
 from app.core.plan.shares import Share
 from app.core.schemes import Method
+from app.core.schemes.scheme import ceil_div
 from app.core.spec import Spec
+from app.core.spec.recipe import SAMPLING_FIELDS
 from app.core.text import some_of
 
 
@@ -102,7 +104,7 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
     spec, context = draft.spec, draft.dimensions.context_length
     calibration = spec.calibration
     if not draft.contents.assignment.needs_calibration:
-        unused = {"samples", "max_length", "seed"} | (set() if spec.verify else set(type(calibration).model_fields))
+        unused = SAMPLING_FIELDS | (set() if spec.verify else set(type(calibration).model_fields))
         if given := sorted(calibration.model_dump(exclude_defaults=True).keys() & unused):
             message = f"This build needs no calibration data, so calibration's {some_of(given, 4)} will not be used."
             findings.warn("calibration_unused", "calibration", message, "Remove the unused fields.")
@@ -119,7 +121,7 @@ def _check_calibration(draft: Draft, available: int | None, findings: Findings) 
         message = (
             f"{asked:,} calibration tokens are fewer than the widest input, {widest:,}, so its Hessian is singular."
         )
-        hint = f"Use at least {-(-widest // calibration.max_length)} samples of this length; 128 or more is usual."
+        hint = f"Use at least {ceil_div(widest, calibration.max_length)} samples of this length; 128 or more is usual."
         findings.refuse("too_little_calibration", "calibration.samples", message, hint)
     if available is None:
         return

@@ -1,6 +1,7 @@
 """Bytes on disk and in memory, from shapes."""
 
 from app.core.model import memory
+from app.core.model.anatomy import Linear
 from app.core.plan.draft import Draft
 from app.core.plan.types import Estimate
 
@@ -14,18 +15,18 @@ def output_bytes(draft: Draft) -> int:
     contents, tensors = draft.contents, draft.source.files.tensors
     copied = sum(item.tensor.nbytes for item in contents.carried.values())
     return (
-        packed_bytes(draft)
+        packed_bytes(draft, draft.quantized)
         + copied
         + sum(tensors[name].nbytes for name in contents.rewritten)
         + 4 * len(contents.added)
     )
 
 
-def packed_bytes(draft: Draft) -> int:
+def packed_bytes(draft: Draft, modules: list[Linear]) -> int:
     tensors, treatments = draft.source.files.tensors, draft.contents.treatments
     return sum(
         treatments[linear.name].scheme.stored_bytes(linear.rows, linear.columns, tensors[linear.tensor].dtype)
-        for linear in draft.quantized
+        for linear in modules
     )
 
 
@@ -34,7 +35,7 @@ def estimate(draft: Draft, downloaded_bytes: int, serve_bytes: int) -> Estimate:
     one_copy = 2 * calibration.samples * calibration.max_length * draft.dimensions.hidden
     copies = memory.activation_copies(draft.contents.assignment)
     activations = max(copies, 2) * one_copy if copies else 0
-    output, packed = output_bytes(draft), packed_bytes(draft)
+    output, packed = output_bytes(draft), packed_bytes(draft, draft.quantized)
     # llm-compressor holds the whole model; the others read layers as they reach them.
     resident = source.files.tensor_bytes if draft.backend == "llmcompressor" else 3 * memory.largest_layer_bytes(source)
     # GPTQModel saves a whole checkpoint, and offloads the packed modules before that.

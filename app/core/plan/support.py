@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
@@ -12,6 +12,7 @@ from app.core.plan.draft import Draft
 from app.core.plan.findings import Findings
 from app.core.plan.parallel import Splitter
 from app.core.plan.shares import Share
+from app.core.plan.sizes import packed_bytes
 from app.core.plan.types import SchemePlan
 from app.core.plan.versions import is_older
 from app.core.schemes import METHODS, Method, Situation, kv_cache
@@ -33,9 +34,8 @@ class _Floor:
 
 def plan_schemes(draft: Draft) -> list[SchemePlan]:
     plans = []
-    for share in (share for share in draft.shares if share.modules):
-        scheme, tensors = share.method.treatment().scheme, draft.source.files.tensors
-        size = sum(scheme.stored_bytes(item.rows, item.columns, tensors[item.tensor].dtype) for item in share.modules)
+    for share in draft.used_shares:
+        scheme, size = share.method.treatment().scheme, packed_bytes(draft, share.modules)
         plan = _describe(share.method.label, _support_of(share), len(share.modules), size)
         plan.arithmetic, plan.parameters = scheme.arithmetic, sum(item.elements for item in share.modules)
         plans.append(plan)
@@ -60,7 +60,7 @@ def check_support(draft: Draft, splitter: Splitter, findings: Findings) -> None:
         findings.refuse(
             "vllm_too_old", floor.field, message, floor.hint or f"Serve with vLLM {floor.version} or later."
         )
-    for share in (share for share in draft.shares if share.modules):
+    for share in draft.used_shares:
         support = _support_of(share)
         _check_gpu(draft, share.field, share.method.label, support, findings)
         _check_head(draft, share, support, findings)
@@ -89,8 +89,7 @@ def _support_of(share: Share) -> Support:
 
 
 def _cache_support(draft: Draft) -> Support:
-    usual = kv_cache.SUPPORT
-    return Support(draft.source.family.cache_scales_since_vllm, usual.runs_from, usual.native_from)
+    return replace(kv_cache.SUPPORT, min_vllm=draft.source.family.cache_scales_since_vllm)
 
 
 def _describe(label: str, support: Support, modules: int, size: int) -> SchemePlan:
@@ -116,7 +115,7 @@ def _floors(draft: Draft, splitter: Splitter) -> Iterator[_Floor]:
         wrapper_helps = not is_older(draft.target_vllm or "0", family.min_vllm or "0")
         remedy = ("save_format", "Use save_format: full_wrapper or auto.") if wrapper_helps else ()
         yield _Floor(family.wrapper.text_only_since_vllm, f"text-only {family.name}", *remedy)
-    for share in (share for share in draft.shares if share.modules):
+    for share in draft.used_shares:
         support = _support_of(share)
         yield _Floor(support.min_vllm, share.method.label)
         capability = draft.spec.serve.compute_capability

@@ -90,7 +90,8 @@ class Gptq(GroupedMethod):
         return " ".join([f"GPTQ {self.bits}-bit", *filter(None, details)])
 
     def describe(self, has_experts: bool) -> str:
-        storage = f"GPTQ, {self.bits} bits, group {self.group_size}, {'a' * (self.symmetric is False)}symmetric"
+        symmetry = "asymmetric" if self.symmetric is False else "symmetric"
+        storage = f"GPTQ, {self.bits} bits, group {self.group_size}, {symmetry}"
         return ", ".join([storage, *self.treatment().algorithm.refinements()])
 
     def defaults(self, situation: Situation) -> dict[str, object]:

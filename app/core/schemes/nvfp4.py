@@ -45,7 +45,7 @@ class Nvfp4Scheme(Scheme):
 
     def weight_arguments(self) -> dict[str, Any]:
         arguments = super().weight_arguments()
-        dynamic = arguments.pop("dynamic")
+        dynamic = arguments.pop("dynamic")  # It goes last, so that the config keeps the bytes that 0.1.0 wrote.
         return arguments | {"scale_dtype": "torch.float8_e4m3fn", "dynamic": dynamic}
 
     def input_arguments(self) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from app.core.fields import Section
 from app.core.schemes import AnyMethod
 
 BUILTIN_DATASET = "builtin:python"
+# Only a calibrated build reads these fields of `calibration`. The others also choose the text that verifies it.
+SAMPLING_FIELDS = frozenset({"samples", "max_length", "seed"})
 
 SaveFormat = Literal["native", "full_wrapper"]
 Pattern = Annotated[str, Field(min_length=1, max_length=256)]

@@ -22,10 +22,8 @@ _CONDITIONS_FILE = "conditions.json"
 class LayerFiles:
     def __init__(self, task: Task) -> None:
         self._folder, self._resume = task.context.workspace.packed, task.context.request.resume_folder
-        if (
-            not task.contents.assignment.needs_calibration
-        ):  # Syncing each layer would take longer than rounding it again.
-            self._resume = None
+        if not task.contents.assignment.needs_calibration:
+            self._resume = None  # Syncing each layer would take longer than rounding it again.
         self.batch_size = task.batch_size
         self.finished = 0
         if self._resume:

@@ -8,6 +8,7 @@ from app.core.model.anatomy import Linear
 from app.core.model.smoothing import FACTORS_PART, Rescaling, Site, rescalings_of
 from app.core.model.weights import Weights
 from app.core.schemes import Treatment
+from app.core.schemes.scheme import ceil_div
 from workers.steps.quantize.stream import statistics
 from workers.steps.quantize.stream.algorithms.smoothing import awq_factors, smoothquant_factors
 from workers.steps.quantize.stream.codecs import codec_for
@@ -87,7 +88,7 @@ class Smoother:
         weights = torch.cat([self._layer.weight(linear) for linear in self._smoothed(site)])
         if treatment.algorithm.smoothing == "awq":
             codec = codec_for(treatment.scheme, self._task.model_dtype)
-            factors = awq_factors(statistics.mirrored(seen), weights[:: -(-len(weights) // _AWQ_ROWS)], codec)
+            factors = awq_factors(statistics.mirrored(seen), weights[:: ceil_div(len(weights), _AWQ_ROWS)], codec)
         else:
             factors = smoothquant_factors(seen, weights, treatment.algorithm.smoothing_strength)
         return factors if site.producer else self._as_the_norm_holds_them(site, factors.cpu())

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import linear
 
 from app.core.errors import QuantkilnError
+from app.core.schemes.scheme import ceil_div
 
 USUAL_DAMPING = 0.01  # This share of the mean of a Hessian's diagonal is added to the diagonal.
 DAMPINGS = (USUAL_DAMPING, 0.1, 1.0)  # These are tried in turn on a Hessian that cannot be inverted.
@@ -57,7 +58,7 @@ def down_inputs(experts: Any, index: int, tokens: torch.Tensor) -> torch.Tensor:
 def expert_samples(experts: Any, tokens: torch.Tensor, choices: torch.Tensor, batches: int) -> Iterator[torch.Tensor]:
     """For each expert, a batch's tokens that chose it, and a sample that all experts share so that none can starve."""
     count, width, inner = experts.down_proj.shape
-    common = min(-(-2 * max(width, inner) // batches), len(tokens))
+    common = min(ceil_div(2 * max(width, inner), batches), len(tokens))
     everyone = torch.linspace(0, len(tokens) - 1, common, device=tokens.device).long()
     return (tokens[torch.cat((rows, everyone))] for rows in routed_rows(choices, count))
 
